@@ -70,6 +70,25 @@ def test_float32_reaches_the_objective_on_coherent_atoms(device):
     close(*costs, 1e-7)
 
 
+@pytest.mark.parametrize("positive", [False, True])
+@pytest.mark.parametrize(
+    ("size", "alpha", "l1", "atoms_in_use"),
+    [
+        (8, 5.0, 8.0, range(1, 33)),  # within the first working set
+        (50, 5.0, 4.0, range(33, 129)),  # the set grows
+        (320, 12.0, 0.0, range(257, 641)),  # it outgrows its copy of the Gram matrix
+    ],
+)
+def test_the_group_lasso_matches_its_twin_at_any_density(
+    device, size, alpha, l1, atoms_in_use, positive
+):
+    x, d = problem(2, 640, 48)
+    options = {"l1": l1, "positive": positive}
+    z = ops.group_lasso(x.to(device), d.to(device), size, alpha, **options)
+    close(z, reference.group_lasso(x, d, size, alpha, **options), 1e-6)
+    assert int((z != 0).sum(1).max()) in atoms_in_use
+
+
 @pytest.mark.parametrize("dtype", FLOAT_DTYPES)
 def test_omp_stops_at_an_exact_fit_among_copies(device, dtype):
     d = problem(1, 12, 30)[1]

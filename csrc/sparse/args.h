@@ -13,7 +13,7 @@ struct SparseCode {
   DType dtype;
   Solver solver;
   int64_t signals, atoms;  // `atoms` is a multiple of 16
-  int64_t capacity;        // the most atoms in a code
+  int64_t capacity;        // the most atoms in a code, or in the group lasso's working set
   bool positive;
   const void* gram;     // G, (atoms, atoms)
   const void* penalty;  // (atoms): the weight of each |z|
@@ -31,10 +31,12 @@ struct SparseCode {
   int64_t workers;
 };
 
+constexpr int kGroupLassoArrays = 20;
+
 // The memory that one solver needs.
 REGDEEP_INLINE int64_t sparse_workspace_bytes(Solver solver, int64_t atoms, int64_t capacity) {
   const int64_t side = round_up(capacity, 16);
-  return 8 * (solver == Solver::kGroupLasso ? 10 * atoms : 2 * atoms + side * (side + 6));
+  return 8 * ((solver == Solver::kGroupLasso ? kGroupLassoArrays : 2) * atoms + side * (side + 6));
 }
 
 // result = signals dictionary^T on the CPU. Unlike a BLAS, it gives a row the same bits in any

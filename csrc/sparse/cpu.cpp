@@ -27,6 +27,11 @@ struct VectorLanes {
     return sum;
   }
 
+  template <class T>
+  static REGDEEP_INLINE T squares(const T* values, int count) {
+    return dot(values, values, count);
+  }
+
   template <class Score>
   static Best<double> best(int count, Score score) {
     Best<double> found = {-std::numeric_limits<double>::infinity(), 0};

@@ -28,6 +28,14 @@ struct WarpLanes {
     return warp_sum(sum);
   }
 
+  // Inside `each`, by one lane alone.
+  template <class T>
+  static __device__ __forceinline__ T squares(const T* values, int count) {
+    T sum = 0;
+    for (int i = 0; i < count; ++i) sum += values[i] * values[i];
+    return sum;
+  }
+
   // The first of the highest scores.
   template <class Score>
   static __device__ __forceinline__ auto best(int count, Score score) {

@@ -5,70 +5,219 @@
 
 namespace regdeep {
 
-// The curvature along a sparse code is far below G's largest eigenvalue, so the step adapts. The
-// correlation c - G z is linear in z, and that of an extrapolated point costs no product.
+// The steps run on a working set of atoms, with a copy of its Gram matrix that stays in the cache.
+// Between runs of steps, the atoms that most violate optimality join it. A set that outgrows the
+// copy becomes the whole dictionary.
 template <class T, class Lanes>
-REGDEEP_DEVICE void group_lasso(const SparseCode& a, int64_t signal, void* workspace) {
-  const int atoms = int(a.atoms);
-  Arena arena{static_cast<char*>(workspace)};
-  const auto array = [&] { return arena.take<T>(atoms); };
-  // Three points with their correlations: the last, the one ahead of it, and the next.
-  T *const z = array(), *const z_pull = array(), *const y = array(), *const y_pull = array();
-  T *const next = array(), *const next_pull = array(), *const move = array(), *const rest = array();
-  T* const values = array();
-  int* const members = arena.take<int>(atoms);
-  T* const target = static_cast<T*>(a.codes) + signal * atoms;
-  const T* const penalty = static_cast<const T*>(a.penalty);
-  const double factor = a.terms[3 * signal + 1], goal = a.terms[3 * signal + 2];
-  const bool positive = a.positive;
-  Lanes::each(atoms, [&](int j) { z[j] = y[j] = 0, z_pull[j] = y_pull[j] = target[j]; });
+class GroupLasso {
+ public:
+  REGDEEP_DEVICE GroupLasso(const SparseCode& args, int64_t signal, void* workspace)
+      : a(args),
+        atoms(int(a.atoms)),
+        signal(signal),
+        workspace(static_cast<T*>(workspace)),
+        curvature(T(0.05 * *a.curvature)) {}
 
-  bool finished = false;
-  T curvature = T(*a.curvature), momentum = 1;
-  for (int64_t iteration = 0; iteration < a.most_iterations && !finished; ++iteration) {
-    const T step = 1 / curvature, shrink = T(factor * step);
+  REGDEEP_DEVICE void solve() {
+    const double goal = a.terms[3 * signal + 2];
+    T *const code = array(kCode), *const pull = array(kPull), *const chosen = array(kChosen);
     Lanes::each(atoms, [&](int j) {
-      const T value = y[j] + step * y_pull[j], bound = shrink * penalty[j];
-      next[j] = greater(value - bound, T(0)) + (positive ? 0 : lesser(value + bound, T(0)));
+      code[j] = chosen[j] = 0, pull[j] = target()[j], indices(kGroup)[j] = -1;
     });
     Lanes::each(int(a.groups), [&](int g) {
-      T sum = 0;
-      for (int64_t j = a.starts[g]; j < a.starts[g + 1]; ++j) sum += next[j] * next[j];
-      const T length = std::sqrt(sum), bound = T(a.group_penalty) * shrink;
-      const T keep = length > bound ? 1 - bound / length : 0;
-      for (int64_t j = a.starts[g]; j < a.starts[g + 1]; ++j) next[j] *= keep;
+      for (int64_t j = a.starts[g]; j < a.starts[g + 1]; ++j) indices(kGroup)[j] = g;
     });
-    const int count = Lanes::nonzeros(next, atoms, members, values);
-    Lanes::subtract_rows(target, static_cast<const T*>(a.gram), atoms, members, values, count,
-                         next_pull);
-    Lanes::each(atoms,
-                [&](int j) { move[j] = next[j] - y[j], rest[j] = y_pull[j] - next_pull[j]; });
-    if (curvature < T(*a.curvature) &&
-        Lanes::dot(move, rest, atoms) > curvature * Lanes::dot(move, move, atoms)) {
-      curvature = lesser(2 * curvature, T(*a.curvature));
-      continue;
+
+    bool finished = false;
+    for (double residual = 0;;) {  // the length of a subgradient in the working set
+      const double violation = score();
+      finished = !(residual * residual + violation * violation > goal * goal);
+      if (finished) break;
+      const bool grew = choose();
+      finished = !grew && !(residual > goal);
+      if (finished || steps >= a.most_iterations) break;
+      if (grew) gather();
+      // A set that is likely to change again is not worth solving well.
+      residual = descend(whole || !grew ? goal : greater(goal, kRough * violation));
+      Lanes::each(size, [&](int i) { code[indices(kMembers)[i]] = array(kLast)[i]; });
+      finished = whole && !(residual > goal);
+      if (finished) break;
+      correlate(code, target(), static_cast<const T*>(a.gram), atoms, pull);
     }
-    // (G - curvature) move is a subgradient at `next`.
-    Lanes::each(atoms, [&](int j) { rest[j] -= curvature * move[j], values[j] = next[j] - z[j]; });
-    finished = !(Lanes::dot(rest, rest, atoms) > goal * goal);
-    if (Lanes::dot(move, values, atoms) < 0) momentum = 1;
-    const T later = (1 + std::sqrt(1 + 4 * momentum * momentum)) / 2,
-            ahead = (momentum - 1) / later;
-    Lanes::each(atoms, [&](int j) { y[j] = next[j] + ahead * values[j], z[j] = next[j]; });
-    Lanes::each(atoms, [&](int j) {
-      y_pull[j] = next_pull[j] + ahead * (next_pull[j] - z_pull[j]), z_pull[j] = next_pull[j];
-    });
-    momentum = later;
-    curvature = greater(curvature * T(0.85), T(1e-3 * *a.curvature));
+    Lanes::each(atoms, [&](int j) { target()[j] = code[j]; });
+    Lanes::each(1, [&](int) { a.unfinished[signal] = !finished; });
   }
-  Lanes::each(atoms, [&](int j) { target[j] = z[j]; });
-  Lanes::each(1, [&](int) { a.unfinished[signal] = !finished; });
-}
+
+ private:
+  static constexpr int kJoining = 32;
+  static constexpr double kRough = 0.1;
+
+  // The workspace is these arrays, each with room for all atoms, and then the copy of G. A pull is
+  // the correlation c - G z of a point z.
+  enum Array {
+    // For each atom.
+    kCode,
+    kPull,
+    kChosen,
+    kScore,
+    kBar,
+    kGroup,
+    // For each member. The points are the last, the one ahead of it, and the next.
+    kMembers,
+    kTarget,
+    kPenalty,
+    kLast,
+    kLastPull,
+    kAhead,
+    kAheadPull,
+    kNext,
+    kNextPull,
+    kMove,
+    kRest,
+    kStarts,
+    kNonzeros,
+    kValues,
+    kCopy,
+  };
+  static_assert(kCopy == kGroupLassoArrays);
+
+  REGDEEP_DEVICE T* array(Array which) const { return workspace + int64_t(which) * atoms; }
+  REGDEEP_DEVICE int* indices(Array which) const { return reinterpret_cast<int*>(array(which)); }
+  REGDEEP_DEVICE T* target() const { return static_cast<T*>(a.codes) + signal * atoms; }
+  REGDEEP_DEVICE T factor() const { return T(a.terms[3 * signal + 1]); }
+
+  REGDEEP_DEVICE T soft(T value, T bound) const {
+    return greater(value - bound, T(0)) + (a.positive ? 0 : lesser(value + bound, T(0)));
+  }
+
+  // The work of one lane.
+  REGDEEP_DEVICE void shrink_group(T* values, int count, T weight) const {
+    const T length = std::sqrt(Lanes::squares(values, count)), bound = T(a.group_penalty) * weight;
+    const T keep = length > bound ? 1 - bound / length : 0;
+    for (int j = 0; j < count; ++j) values[j] *= keep;
+  }
+
+  REGDEEP_DEVICE void correlate(const T* z, const T* start, const T* gram, int width, T* pull) {
+    const int count = Lanes::nonzeros(z, width, indices(kNonzeros), array(kValues));
+    Lanes::subtract_rows(start, gram, width, indices(kNonzeros), array(kValues), count, pull);
+  }
+
+  // Scores the atoms at zero by the shortest subgradient, and returns its length over them.
+  REGDEEP_DEVICE double score() {
+    const T *const code = array(kCode), *const pull = array(kPull);
+    const T *const penalty = static_cast<const T*>(a.penalty), weight = factor();
+    T* const scores = array(kScore);
+    Lanes::each(atoms, [&](int j) {
+      const T excess = std::abs(soft(pull[j], weight * penalty[j]));
+      scores[j] = code[j] == 0 ? excess : 0;
+    });
+    Lanes::each(int(a.groups), [&](int g) {
+      const int begin = int(a.starts[g]), count = int(a.starts[g + 1]) - begin;
+      if (Lanes::squares(code + begin, count) == 0) shrink_group(scores + begin, count, weight);
+    });
+    return std::sqrt(Lanes::dot(scores, scores, atoms));
+  }
+
+  // Adds the best scores to the working set, and returns whether there were any.
+  REGDEEP_DEVICE bool choose() {
+    T *const chosen = array(kChosen), *const bar = array(kBar);
+    Lanes::each(atoms, [&](int j) { bar[j] = chosen[j] * std::numeric_limits<T>::max(); });
+    int joined = 0;
+    for (; joined < greater(kJoining, size / 2); ++joined) {
+      const Best<T> best = Lanes::most_above(array(kScore), bar, atoms, true);
+      if (!(best.value > 0)) break;
+      Lanes::each(
+          1, [&](int) { chosen[best.index] = 1, bar[best.index] = std::numeric_limits<T>::max(); });
+    }
+    size += joined;
+    return joined > 0;
+  }
+
+  // Copies out the members' problem, padded with zeros.
+  REGDEEP_DEVICE void gather() {
+    whole = size > a.capacity;
+    if (whole) Lanes::each(atoms, [&](int j) { array(kChosen)[j] = 1; });
+    int* const members = indices(kMembers);
+    size = Lanes::nonzeros(array(kChosen), atoms, members, array(kValues));
+    const int width = int(round_up(size, 16));
+    const auto copy = [&](const T* from, T* to) {
+      Lanes::each(size, [&](int i) { to[i] = from[members[i]]; });
+      Lanes::each(width - size, [&](int i) { to[size + i] = 0; });
+    };
+    copy(target(), array(kTarget));
+    copy(static_cast<const T*>(a.penalty), array(kPenalty));
+    copy(array(kCode), array(kLast));
+    copy(array(kPull), array(kLastPull));
+    for (int64_t r = 0; r < size && !whole; ++r) {
+      copy(static_cast<const T*>(a.gram) + int64_t(members[r]) * atoms, array(kCopy) + r * width);
+    }
+    const int* const group = indices(kGroup);
+    Lanes::each(size, [&](int i) {
+      array(kRest)[i] = i == 0 || group[members[i]] != group[members[i - 1]];
+    });
+    groups = Lanes::nonzeros(array(kRest), size, indices(kStarts), array(kValues));
+  }
+
+  // Steps until a subgradient is no longer than `goal`, and returns its length. The curvature along
+  // a sparse code is far below G's largest eigenvalue, so the step adapts. A pull is linear in its
+  // point, and that of an extrapolated point costs no product.
+  REGDEEP_DEVICE double descend(double goal) {
+    const int width = int(round_up(size, 16));
+    const T* const gram = whole ? static_cast<const T*>(a.gram) : array(kCopy);
+    T *const z = array(kLast), *const y = array(kAhead), *const next = array(kNext);
+    T *const z_pull = array(kLastPull), *const y_pull = array(kAheadPull);
+    T *const next_pull = array(kNextPull), *const move = array(kMove), *const rest = array(kRest);
+    T* const gain = array(kValues);
+    const T* const penalty = array(kPenalty);
+    const int* const starts = indices(kStarts);
+    Lanes::each(width, [&](int j) { y[j] = z[j], y_pull[j] = z_pull[j]; });
+
+    double residual = std::numeric_limits<double>::infinity();
+    for (T momentum = 1; steps < a.most_iterations && residual > goal; ++steps) {
+      const T step = 1 / curvature, shrink = factor() * step;
+      Lanes::each(width,
+                  [&](int j) { next[j] = soft(y[j] + step * y_pull[j], shrink * penalty[j]); });
+      Lanes::each(groups, [&](int g) {
+        shrink_group(next + starts[g], (g + 1 < groups ? starts[g + 1] : size) - starts[g], shrink);
+      });
+      correlate(next, array(kTarget), gram, width, next_pull);
+      Lanes::each(width,
+                  [&](int j) { move[j] = next[j] - y[j], rest[j] = y_pull[j] - next_pull[j]; });
+      if (curvature < T(*a.curvature) &&
+          Lanes::dot(move, rest, width) > curvature * Lanes::dot(move, move, width)) {
+        curvature = lesser(2 * curvature, T(*a.curvature));
+        continue;
+      }
+      // (G - curvature) move is a subgradient at `next`.
+      Lanes::each(width, [&](int j) { rest[j] -= curvature * move[j], gain[j] = next[j] - z[j]; });
+      residual = std::sqrt(Lanes::dot(rest, rest, width));
+      if (Lanes::dot(move, gain, width) < 0) momentum = 1;
+      const T later = (1 + std::sqrt(1 + 4 * momentum * momentum)) / 2,
+              ahead = (momentum - 1) / later;
+      Lanes::each(width, [&](int j) { y[j] = next[j] + ahead * gain[j], z[j] = next[j]; });
+      Lanes::each(width, [&](int j) {
+        y_pull[j] = next_pull[j] + ahead * (next_pull[j] - z_pull[j]), z_pull[j] = next_pull[j];
+      });
+      momentum = later;
+      curvature = greater(curvature * T(0.85), T(1e-3 * *a.curvature));
+    }
+    return residual;
+  }
+
+  const SparseCode& a;
+  const int atoms;
+  const int64_t signal;
+  T* const workspace;
+  T curvature;
+  int size = 0, groups = 0;  // of the working set
+  bool whole = false;
+  int64_t steps = 0;
+};
 
 template <class T, class Lanes, Solver kSolver>
 REGDEEP_DEVICE void solve(const SparseCode& args, int64_t signal, void* workspace) {
   if constexpr (kSolver == Solver::kGroupLasso) {
-    group_lasso<T, Lanes>(args, signal, workspace);
+    GroupLasso<T, Lanes>(args, signal, workspace).solve();
   } else if constexpr (kSolver == Solver::kLasso) {
     ActiveSet<T, Lanes>(args, signal, workspace).lasso();
   } else {

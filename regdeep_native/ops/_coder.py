@@ -79,6 +79,8 @@ class Coder:
         self.most_rows = max(256, 2 ** (21 if dictionary.is_cpu else 25) // max(self.atoms.shape))
         each = min(16, 1 + 2**29 // (self.capacity**2 * self.count))  # if every code is full
         self.rows = each * self.backend.threads if dictionary.is_cpu else self.most_rows
+        if solver == GROUP_LASSO:  # of its working set, of which each warp keeps a Gram matrix
+            self.capacity = min(self.count // 2, 128 if self.backend.is_cuda else 256)
 
     def __call__(self, x: Tensor, pull: Tensor | None = None, out: Tensor | None = None) -> Tensor:
         """Dense codes. `pull`, (rows, atoms), adds  −pull·z  to the objective."""
