@@ -106,6 +106,13 @@ def test_the_presets(variant, activation):
     torch.testing.assert_close(net(1e20 * x), net(x), atol=1e-2, rtol=0)
 
 
+@pytest.mark.parametrize(("shared", "expected"), [(None, [4, 2]), (0, [0, 0]), (3, [3, 3])])
+def test_the_shared_atoms_of_a_preset(shared, expected):
+    net = fit(dl.preset("ddnn2", 48, shared=shared), *classes())
+    assert [int((layer.owners < 0).sum()) for layer in net.layers[:2]] == expected
+    assert accuracy(net) > 0.9
+
+
 @pytest.mark.hardware
 def test_a_network_on_each_device(device):
     x, labels = (part.to(device) for part in classes())
@@ -175,6 +182,8 @@ def test_zero_rows_and_rare_or_absent_classes(make):
         (lambda x, y: dl.MOD(4, 5), "sparsity must be at most 4"),
         (lambda x, y: dl.MOD(4, 2).encode(x), "not fitted"),
         (lambda x, y: dl.preset()(x), "not fitted"),
+        (lambda x, y: dl.preset("ddnn1", shared=2), "ddnn1 has no shared atoms"),
+        (lambda x, y: dl.preset("ddnn2", 48, shared=24), "shared must be at most 23"),
         (lambda x, y: dl.preset("DDNN4"), "variant must be one of"),
         (lambda x, y: fit(dl.MOD(4, 2), x / 0), "x must be finite"),
         (lambda x, y: fit(dl.MOD(4, 2), x[:0]), "at least one row"),

@@ -19,7 +19,10 @@ SIZES: dict[str, dict[str, int]] = {
     "paper": {"train": 10**6, "atoms": 2400, "filters": 512, "patches": 400_000, "iterations": 15},
 }
 # Where a setting did better on MNIST's last 10,000 training images than the size's own.
-TUNED_FOR_DIGITS = {("small", "ddnn1"): {"atoms": 2000}}
+TUNED_FOR_DIGITS = {
+    ("small", "ddnn1"): {"atoms": 2000},
+    ("small", "ddnn2"): {"atoms": 1600, "shared": 10},
+}
 NAMES = {
     "pixels": "Ridge on pixels",
     "lcksvd": "One LC-KSVD2 layer",
@@ -40,7 +43,7 @@ def _network(study: Study, name: str, size: dict[str, int]) -> dictionary.DeepDi
         return dictionary.DeepDictionary(layer, dictionary.Ridge(3e-4))
     if name == "lcksvd":
         return dictionary.preset("ddnn2", atoms, depth=1, iterations=rounds)
-    return dictionary.preset(name, atoms, iterations=rounds)
+    return dictionary.preset(name, atoms, iterations=rounds, shared=size.get("shared"))
 
 
 def fit(study: Study, seed: int, size: dict[str, int], name: str) -> dict[str, Any]:

@@ -24,6 +24,7 @@ def preset(
     depth: int = 3,
     alpha: float = 0.05,
     iterations: int = 5,
+    shared: int | None = None,
     first: nn.Module | None = None,
     **options: Any,
 ) -> DeepDictionary:
@@ -39,6 +40,8 @@ def preset(
         depth: The number of layers, the last included.
         alpha: The lowest layer's penalty on its codes, which are non-negative in all layers.
         iterations: The rounds of training in each layer.
+        shared: For "ddnn2", the atoms of each hidden layer that belong to no class; by default a
+            tenth. Fewer suit classes that have little in common, such as digits.
         first: One more layer below the others, such as a `Convolutional`.
         options: As in `DeepDictionary`.
 
@@ -47,16 +50,18 @@ def preset(
         [400, 200, 100]
     """
     choice("variant", variant, VARIANTS)
+    if shared is not None and variant != "ddnn2":
+        raise ValueError(f'shared needs the variant "ddnn2": {variant} has no shared atoms.')
     depth, alpha = integer("depth", depth, 1, 16), number("alpha", alpha)
     n_atoms = integer("n_atoms", n_atoms, 2 ** (depth - 1), MAX_ATOMS)
     layers = [] if first is None else [first]
     for level in range(depth):
         count, penalty = n_atoms >> level, alpha * (_DEEPER if level else 1)
-        shared: dict[str, Any] = {"alpha": penalty, "positive": True, "iterations": iterations}
+        common: dict[str, Any] = {"alpha": penalty, "positive": True, "iterations": iterations}
         if level == depth - 1:
-            layers.append(LCKSVD(count, variant=1 if variant == "ddnn1" else 2, **shared))
+            layers.append(LCKSVD(count, variant=1 if variant == "ddnn1" else 2, **common))
         elif variant == "ddnn2":
-            layers.append(LowRankShared(count, group_alpha=2 * penalty, **shared))
+            layers.append(LowRankShared(count, shared=shared, group_alpha=2 * penalty, **common))
         else:
-            layers.append((MOD if variant == "ddnn1" else FDDL)(count, **shared))
+            layers.append((MOD if variant == "ddnn1" else FDDL)(count, **common))
     return DeepDictionary(*layers, **options)
