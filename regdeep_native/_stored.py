@@ -20,16 +20,18 @@ class Stored(nn.Module):
     """The buffers in `learned` start empty, and take the size and dtype of what is loaded."""
 
     format: Tensor
+    _newest_format = FORMAT
 
     def __init__(self, *learned: str) -> None:
         super().__init__()
         self._learned = learned
-        self.register_buffer("format", torch.tensor(FORMAT))
+        self.register_buffer("format", torch.tensor(self._newest_format))
         for name in learned:
             self.register_buffer(name, torch.empty(0))
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kw: Any) -> None:
-        check_format("the state dict", int(state_dict.get(prefix + "format", FORMAT)))
+        found = int(state_dict.get(prefix + "format", FORMAT))
+        check_format("the state dict", found, self._newest_format)
         for name in self._learned:
             if (saved := state_dict.get(prefix + name)) is not None:
                 setattr(self, name, torch.empty_like(saved, device=self.format.device))

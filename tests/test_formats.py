@@ -15,6 +15,8 @@ from torch import nn
 
 from regdeep_native import dictionary, multiscale, optim, rbm, stagewise
 
+from .helpers import close, same, seeded, stored
+
 pytest.importorskip("sklearn")
 
 from regdeep_native import estimators
@@ -89,6 +91,7 @@ KINDS = {
     "k-means-1": lambda: module(multiscale.KMeansFeatures(2, 1, 3), lambda m: m.fit(IMAGES, 200)),
     "ddnn1-1": lambda: network(*dictionary.preset("ddnn1", 8).layers),
     "ddnn2-1": lambda: network(*dictionary.preset("ddnn2", 8).layers),
+    "ddnn2-2": lambda: network(*dictionary.preset("ddnn2", 8).layers),
     "ddnn3-1": lambda: network(*dictionary.preset("ddnn3", 8).layers),
     "layers-1": lambda: network(
         dictionary.Convolutional(3, 3, 2, patches=200),
@@ -119,6 +122,18 @@ def test_a_stored_state_dict(name):
 def test_a_pickled_estimator(name):
     model, expected = pickle.loads((FOLDER / f"{name}.pickle").read_bytes())
     torch.testing.assert_close(getattr(model, ESTIMATORS[name][1])(ROWS[:4].numpy()), expected)
+
+
+def test_a_layer_keeps_format_1_until_it_is_fitted_again(device):
+    state, expected = torch.load(FOLDER / "ddnn2-1.pt", weights_only=True)
+    net, again, fresh = (KINDS["ddnn2-1"]()[0].to(device) for _ in range(3))
+    net.load_state_dict(state)
+    again.load_state_dict(stored(net.state_dict()))
+    close(again(ROWS[:4].to(device)), expected, 1e-5)
+    for model in (again, fresh):
+        model.fit(ROWS.to(device), LABELS, generator=seeded(), progress=False)
+    same(again.state_dict(), fresh.state_dict())
+    assert again.state_dict()["layers.0.format"] == 2
 
 
 @pytest.mark.parametrize("name", KINDS)

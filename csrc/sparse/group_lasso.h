@@ -7,7 +7,8 @@ namespace regdeep {
 
 // The steps run on a working set of atoms, with a copy of its Gram matrix that stays in the cache.
 // Between runs of steps, the atoms that most violate optimality join it. A set that outgrows the
-// copy becomes the whole dictionary.
+// copy becomes the whole dictionary. With a capacity of 0, the steps are those of plain FISTA from
+// zero: stored layers rely on that path, since they stop well short of the optimum.
 template <class T, class Lanes>
 class GroupLasso {
  public:
@@ -16,7 +17,7 @@ class GroupLasso {
         atoms(int(a.atoms)),
         signal(signal),
         workspace(static_cast<T*>(workspace)),
-        curvature(T(0.05 * *a.curvature)) {}
+        curvature(T((a.capacity ? 0.05 : 1) * *a.curvature)) {}
 
   REGDEEP_DEVICE void solve() {
     const double goal = a.terms[3 * signal + 2];
@@ -32,7 +33,7 @@ class GroupLasso {
     for (double residual = 0;;) {  // the length of a subgradient in the working set
       const double violation = score();
       finished = !(residual * residual + violation * violation > goal * goal);
-      if (finished) break;
+      if (finished && a.capacity) break;
       const bool grew = choose();
       finished = !grew && !(residual > goal);
       if (finished || steps >= a.most_iterations) break;

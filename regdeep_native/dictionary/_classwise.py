@@ -224,6 +224,8 @@ class LowRankShared(ClassShared):
         torch.Size([60, 9])
     """
 
+    _newest_format = 2
+
     def __init__(
         self,
         n_atoms: int,
@@ -248,9 +250,12 @@ class LowRankShared(ClassShared):
         self.rank_penalty = number("rank_penalty", rank_penalty)
 
     def _coder(self, atoms: Tensor) -> Coder:
-        return self._training_coder(atoms, self.owners, None)
+        # At this tolerance the solver's path shows in the codes, and format 1 has no working set.
+        return self._training_coder(atoms, self.owners, None, working_set=int(self.format) > 1)
 
-    def _training_coder(self, atoms: Tensor, owners: Tensor, extra: Tensor | None) -> Coder:
+    def _training_coder(
+        self, atoms: Tensor, owners: Tensor, extra: Tensor | None, working_set: bool = True
+    ) -> Coder:
         return Coder(
             atoms,
             GROUP_LASSO,
@@ -261,6 +266,7 @@ class LowRankShared(ClassShared):
             group_alpha=self.group_alpha,
             tol=1e-3,
             max_iter=20_000,
+            working_set=working_set,
         )
 
     def _penalty(self, z: Tensor, owners: Tensor) -> Tensor:

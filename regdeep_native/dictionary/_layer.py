@@ -96,6 +96,7 @@ class Learned(Stored, Layer):
             )
         for buffer, value in learned.items():
             setattr(self, buffer, value.contiguous())
+        self.format = torch.tensor(self._newest_format)
         return self.to(job.device)
 
     def encode(self, x: Any) -> Tensor:

@@ -45,6 +45,7 @@ class Coder:
         tol: float = 0.0,
         relative: bool = False,
         max_iter: int = 0,
+        working_set: bool = True,
     ) -> None:
         self.backend, self.solver = _backend.select(dictionary.device), solver
         self.positive, self.tol, self.relative = positive, tol, relative
@@ -80,7 +81,8 @@ class Coder:
         each = min(16, 1 + 2**29 // (self.capacity**2 * self.count))  # if every code is full
         self.rows = each * self.backend.threads if dictionary.is_cpu else self.most_rows
         if solver == GROUP_LASSO:  # of its working set, of which each warp keeps a Gram matrix
-            self.capacity = min(self.count // 2, 128 if self.backend.is_cuda else 256)
+            most = 128 if self.backend.is_cuda else 256
+            self.capacity = min(self.count // 2, most) if working_set else 0
 
     def __call__(self, x: Tensor, pull: Tensor | None = None, out: Tensor | None = None) -> Tensor:
         """Dense codes. `pull`, (rows, atoms), adds  −pull·z  to the objective."""
