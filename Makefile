@@ -12,7 +12,7 @@ BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 NATIVE = $(shell find csrc tests/emulator -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: build demo test test-frameworks benchmarks lint format sanitize wheel gpu-check clean
+.PHONY: build emulator demo test test-frameworks benchmarks lint format sanitize wheel gpu-check clean
 
 $(VENV)/.installed: requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
@@ -27,7 +27,11 @@ build: $(VENV)/.installed
 demo: build
 	$(BIN)/python -m examples.demo $(ARGS)
 
-test: build
+# The tests would build it themselves, but this can run while pip installs.
+emulator:
+	$(PYTHON) -m tests.emulator
+
+test: build emulator
 	$(BIN)/python -m pytest -n $(WORKERS) --dist worksteal $(ARGS)
 
 test-frameworks: build

@@ -54,6 +54,8 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(config, items):
+    # The longest tests go first, so that no worker is left alone with one at the end.
+    items.sort(key=lambda item: item.path.stem not in ("test_distributed", "test_emulator"))
     if wanted := config.getoption("backend"):
         params = (getattr(getattr(item, "callspec", None), "params", {}) for item in items)
         items[:] = [

@@ -36,7 +36,7 @@ def test_a_fault_fails_the_parity_tests(tmp_path, right, wrong):
 
 
 def test_the_kernels_are_clean_under_address_sanitizer():
-    library = emulator.build(emulator.BUILDS / "asan", emulator.SANITIZE)
+    library = emulator.variant("asan")
     options = ["-m", "small", "--capture=no", "--backend=emulated", f"--emulator={library}"]
     done = run_python("-m", "pytest", "-q", *options, **sanitize.environment())
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[:5000]

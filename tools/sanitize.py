@@ -11,7 +11,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 WORK = ROOT / "build" / "sanitize"
-FLAGS = "-Og -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
+FLAGS = "-O0 -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
 
 
 def environment() -> dict[str, str]:

@@ -8,10 +8,10 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 BUILDS = ROOT / "build" / "emulator"
-SANITIZE = "-fsanitize=address"
+VARIANTS = {"plain": "", "asan": "-fsanitize=address"}
 
 
-def build(out, extra="", source=ROOT / "csrc"):
+def build(out, extra, source=ROOT / "csrc"):
     makefile = Path(__file__).with_name("Makefile")
     out.mkdir(parents=True, exist_ok=True)
     # The lock keeps two test processes from building at once.
@@ -20,9 +20,13 @@ def build(out, extra="", source=ROOT / "csrc"):
     return out / "emulator.so"
 
 
+def variant(name):
+    return build(BUILDS / name, VARIANTS[name])
+
+
 @functools.cache
 def load(path=None):
-    library = ctypes.CDLL(str(path or build(BUILDS / "plain")))
+    library = ctypes.CDLL(str(path or variant("plain")))
     library.emulator_table.restype = ctypes.c_size_t
     library.emulator_launches.restype = ctypes.c_int64
     return library

@@ -1,0 +1,4 @@
+from . import VARIANTS, variant
+
+for name in VARIANTS:
+    variant(name)
