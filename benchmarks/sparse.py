@@ -1,8 +1,10 @@
 """Sparse coding and K-SVD beside SPAMS, scikit-learn and dictlearn."""
 
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -15,6 +17,7 @@ from .harness import Case, Peer, Run
 from .machine import Machine
 
 ATOMS, SPARSITY, ALPHA = 1024, 30, 0.1
+_OPENBLAS_CORES = {"AVX2": "Haswell", "AVX512": "SkylakeX"}
 
 
 @functools.cache
@@ -49,7 +52,10 @@ def _floor(machine: Machine, x: Tensor, z: Tensor) -> Callable[[], float]:
 
 
 def _spams(name: str, x: Tensor, d: Tensor, **options: Any) -> Run:
-    import spams
+    # SPAMS ships OpenBLAS 0.3.15, which takes any CPU newer than itself for one with SSE3 alone.
+    core = _OPENBLAS_CORES.get(torch.backends.cpu.get_cpu_capability())
+    with mock.patch.dict(os.environ, {"OPENBLAS_CORETYPE": core} | os.environ if core else {}):
+        import spams
 
     signals, atoms = x.cpu().numpy().T, d.cpu().numpy().T
     return lambda: (
