@@ -119,13 +119,16 @@ class ActiveSet {
 
   // Leaves in `shadow` the members' mixture nearest to atom j, and returns its squared distance.
   REGDEEP_DEVICE double project(int j) {
-    const T* const gram = static_cast<const T*>(a.gram) + int64_t(j) * atoms;
+    const T *const gram = static_cast<const T*>(a.gram), *const own = gram + int64_t(j) * atoms;
     const int padded = int(round_up(count, 8));
-    Lanes::each(padded, [&](int i) { shadow[i] = i < count ? gram[members[i]] : 0; });
-    Lanes::prefetch(gram, atoms);
+    // G is symmetric, and the members' rows are in the cache.
+    Lanes::each(padded,
+                [&](int i) { shadow[i] = i < count ? gram[int64_t(members[i]) * atoms + j] : 0; });
+    const double length = own[j];
+    Lanes::prefetch(own, atoms);
     Lanes::multiply(factor, side, count, padded, shadow, overlap);
     Lanes::multiply_transposed(factor, side, count, padded, overlap, shadow);
-    return gram[j] - Lanes::dot(overlap, overlap, count);
+    return length - Lanes::dot(overlap, overlap, count);
   }
 
   REGDEEP_DEVICE void advance(double step) {

@@ -10,6 +10,15 @@
 namespace regdeep::REGDEEP_ISA {
 namespace {
 
+// Two choices below were measured to differ between Intel's cores and AMD's. Neither changes a bit.
+REGDEEP_INLINE bool is_intel_avx512() {
+#ifdef __AVX512F__
+  return __builtin_cpu_is("intel");
+#else
+  return false;
+#endif
+}
+
 struct VectorLanes {
   template <class Work>
   static REGDEEP_INLINE void each(int count, Work work) {
@@ -73,7 +82,9 @@ struct VectorLanes {
 
   template <class T>
   static REGDEEP_INLINE void prefetch(const T* row, int atoms) {
-    for (int j = 0; j < atoms; j += 64 / sizeof(T)) __builtin_prefetch(row + j);
+    // A longer burst fills Intel's line buffers, and stalls the work that should hide it.
+    const int count = is_intel_avx512() ? lesser(atoms, 16 * kLanes<T>) : atoms;
+    for (int j = 0; j < count; j += 64 / sizeof(T)) __builtin_prefetch(row + j);
   }
 
   // result = start - sum over i of weight[i] gram[index[i]]. The order turns round as `count`
@@ -194,8 +205,10 @@ void sparse_code(const SparseCode& args, const Context& context) {
 void correlate(const Correlate& args, const Context& context) {
   visit_math(args.dtype, [&](auto t) {
     using T = decltype(t);
-    const bool strips = Strips<T>::suits(static_cast<const T*>(args.input), args.features,
-                                         args.signals / context.threads);
+    // A weighted row of a strip takes three loads, which Intel's two ports make slower than panels.
+    const bool strips =
+        !is_intel_avx512() && Strips<T>::suits(static_cast<const T*>(args.input), args.features,
+                                               args.signals / context.threads);
     (strips ? correlate_all<T, Strips<T>> : correlate_all<T, Panels<T>>)(args, context.threads);
   });
 }
