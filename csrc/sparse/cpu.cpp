@@ -10,7 +10,7 @@
 namespace regdeep::REGDEEP_ISA {
 namespace {
 
-// Two choices below were measured to differ between Intel's cores and AMD's. Neither changes a bit.
+// Two choices below were tuned on an Ice Lake, and their alternatives on Zen 5. The bits agree.
 REGDEEP_INLINE bool is_intel_avx512() {
 #ifdef __AVX512F__
   return __builtin_cpu_is("intel");
