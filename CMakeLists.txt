@@ -1,9 +1,14 @@
 cmake_minimum_required(VERSION 3.24)
+# Before project(), so that the refusal comes before any search for a compiler.
+if(NOT CMAKE_HOST_SYSTEM_NAME STREQUAL "Linux")
+  message(FATAL_ERROR "regdeep_native builds only on Linux, and this is ${CMAKE_HOST_SYSTEM_NAME}. "
+          "On Windows use WSL 2, and on macOS a Linux container.")
+endif()
 project(regdeep_native LANGUAGES CXX)
 
-set(REGDEEP_CUDA "AUTO" CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO when nvcc is found")
-set(REGDEEP_CUDA_ARCHITECTURES "75-real;80-real;86-real;89-real;90-real;100-real;120"
-    CACHE STRING "GPU architectures, as for CMAKE_CUDA_ARCHITECTURES")
+set(REGDEEP_CUDA "AUTO" CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO if an nvcc can")
+set(REGDEEP_CUDA_ARCHITECTURES "" CACHE STRING
+    "As CMAKE_CUDA_ARCHITECTURES, or `release`. Empty: TORCH_CUDA_ARCH_LIST, this machine's, or PTX")
 option(REGDEEP_STRICT "Fail on compiler warnings and on register spills" OFF)
 
 set(CMAKE_CXX_STANDARD 17)
@@ -18,21 +23,24 @@ find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
-if(REGDEEP_CUDA STREQUAL "AUTO")
-  include(CheckLanguage)
-  check_language(CUDA)
-  set(REGDEEP_CUDA "${CMAKE_CUDA_COMPILER}")
-endif()
+# show_config() prints CUDA_NOTE: the architectures, or why there are none.
 if(REGDEEP_CUDA)
-  set(CMAKE_CUDA_ARCHITECTURES ${REGDEEP_CUDA_ARCHITECTURES})
+  include(cmake/Nvcc.cmake)
+  regdeep_find_nvcc(NO_CUDA)
+else()
+  set(NO_CUDA "REGDEEP_CUDA was OFF")
+endif()
+if(NOT NO_CUDA)
   set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
   enable_language(CUDA)
-  if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.8)
-    message(FATAL_ERROR "The CUDA kernels need nvcc 12.8 or later, found "
-            "${CMAKE_CUDA_COMPILER_VERSION}. For a CPU-only build, pass "
-            "-C cmake.define.REGDEEP_CUDA=OFF to pip.")
-  endif()
+  list(JOIN CMAKE_CUDA_ARCHITECTURES ", " CUDA_NOTE)
+elseif(REGDEEP_CUDA AND NOT REGDEEP_CUDA STREQUAL "AUTO")
+  message(FATAL_ERROR "The CUDA kernels were asked for, but ${NO_CUDA}. For a CPU-only build, pass "
+          "-C cmake.define.REGDEEP_CUDA=OFF to pip.")
+else()
+  set(CUDA_NOTE "${NO_CUDA}")
 endif()
+message(STATUS "CUDA kernels: ${CUDA_NOTE}")
 
 include_directories(csrc)
 if(REGDEEP_STRICT)
@@ -46,8 +54,9 @@ file(GLOB CUDA_SOURCES CONFIGURE_DEPENDS csrc/*/cuda*.cu)
 
 pybind11_add_module(_C csrc/module.cpp ${BINDINGS})
 # One translation unit, since most of each binding's build time is pybind11's.
-set_target_properties(_C PROPERTIES UNITY_BUILD ON)
-target_link_libraries(_C PRIVATE OpenMP::OpenMP_CXX)
+set_target_properties(_C PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+target_link_libraries(_C PRIVATE OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
+target_compile_definitions(_C PRIVATE "REGDEEP_CUDA_NOTE=\"${CUDA_NOTE}\"")
 install(TARGETS _C DESTINATION regdeep_native)
 
 function(add_instruction_set name)
@@ -69,7 +78,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
                       -mprefer-vector-width=512)
 endif()
 
-if(REGDEEP_CUDA)
+if(NOT NO_CUDA)
   add_library(cuda_kernels OBJECT ${CUDA_SOURCES})
   target_compile_options(cuda_kernels PRIVATE --expt-relaxed-constexpr)
   target_compile_definitions(_C PRIVATE REGDEEP_WITH_CUDA)

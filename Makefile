@@ -12,7 +12,7 @@ BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 NATIVE = $(shell find csrc tests/emulator -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: build emulator demo test test-frameworks benchmarks lint format sanitize wheel gpu-check clean
+.PHONY: build emulator demo test test-frameworks benchmarks lint format sanitize wheel gpu-check launches clean
 
 $(VENV)/.installed: requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
@@ -29,14 +29,14 @@ demo: build
 
 # The tests would build it themselves, but this can run while pip installs.
 emulator:
-	$(PYTHON) -m tests.emulator
+	$(PYTHON) -m tests.emulator.library
 
 test: build emulator
 	$(BIN)/python -m pytest -n $(WORKERS) --dist worksteal $(ARGS)
 
 test-frameworks: build
 	$(BIN)/pip install --quiet -r requirements-dev.txt lightning accelerate
-	$(BIN)/python -m pytest tests/test_frameworks.py
+	$(BIN)/python -m pytest tests/optim/test_frameworks.py
 
 sanitize: ARGS ?= --hypothesis-profile=long
 sanitize: $(VENV)/.installed
@@ -64,8 +64,12 @@ format: $(VENV)/.installed
 	$(BIN)/clang-format -i $(NATIVE)
 
 # Uses the torch and the build tools that $(PYTHON) already has, and no network.
-gpu-check:
-	$(PYTHON) tools/gpu_check.py $(ARGS)
+gpu-check: $(if $(findstring --rehearse,$(ARGS)),build emulator)
+	$(PYTHON) -m tools.gpu_check $(ARGS)
+
+launches: build emulator
+	$(BIN)/python -m tools.launches $(ARGS)
+	$(BIN)/python -m tools.instructions
 
 clean:
 	rm -rf build dist out

@@ -1,1 +1,13 @@
-"""Times the kernels against their twins and their peers: `python -m benchmarks`."""
+"""Speed beside the twins and the peers, and the papers' studies."""
+
+from collections.abc import Callable
+
+from . import bilateral, gibbs, optimizers, rbm, sparse
+from .harness import Case
+from .machine import Machine
+
+
+def all_rows(machine: Machine) -> dict[str, Callable[[], Case]]:
+    """Each row's name, with the function that sets it up."""
+    modules = bilateral, gibbs, optimizers, rbm, sparse
+    return {name: row for module in modules for name, row in module.rows(machine).items()}

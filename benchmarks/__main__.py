@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import json
 import sys
+import traceback
 from pathlib import Path
 
 import torch
@@ -11,8 +12,8 @@ import torch
 import regdeep_native
 from examples.datasets import DataError
 
-from . import bilateral, gibbs, harness, optimizers, rbm, sparse
-from .machine import Machine
+from . import all_rows, harness
+from .machine import FULL, SMALL, Machine
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -38,6 +39,8 @@ def main(argv: list[str] | None = None) -> None:
         help="timings of each contender (default: 9; at most 3 where one takes a second)",
     )
     parser.add_argument("--no-compile", action="store_true", help="skip the torch.compile peers")
+    parser.add_argument("--skip", action="append", default=[], metavar="ROW", help="leave it out")
+    parser.add_argument("--small", action="store_true", help="sizes that test the rows, not speed")
     args = parser.parse_args(argv)
     if args.threads < 1 or args.rounds < 2:
         parser.error("--threads must be at least 1, and --rounds at least 2")
@@ -47,38 +50,47 @@ def main(argv: list[str] | None = None) -> None:
         parser.error("--device cuda: torch sees no GPU")
 
     torch.set_num_threads(args.threads)
-    machine = Machine(torch.device(args.device), args.data)
-    rows = {
-        name: row
-        for module in (bilateral, gibbs, optimizers, rbm, sparse)
-        for name, row in module.rows(machine).items()
-    }
+    machine = Machine(torch.device(args.device), args.data, SMALL if args.small else FULL)
+    rows = all_rows(machine)
     for name in args.names:
         if not any(name.lower() in row for row in rows):
             parser.error(f"no row's name contains {name!r}. The rows are {', '.join(rows)}")
     chosen = [row for row in rows if any(name.lower() in row for name in args.names or [""])]
+    chosen = [row for row in chosen if row not in args.skip]
     if args.list:
         print("\n".join(chosen))
         return
 
-    results = {}
+    results, failed = {}, []
     with contextlib.redirect_stdout(sys.stderr if args.json else sys.stdout):
         regdeep_native.show_config()
         print(f"Machine: {machine.name()}\n\n{harness.HEADER}")
         for name in chosen:
+            print(f"Running {name}", file=sys.stderr, flush=True)
+            torch.manual_seed(0)
             try:
-                case = rows[name]()
+                results[name] = harness.measure(
+                    rows[name](), machine.device, args.rounds, not args.no_compile
+                )
             except DataError as error:
                 parser.error(str(error))
-            results[name] = harness.measure(case, machine.device, args.rounds, not args.no_compile)
+            except Exception as error:
+                traceback.print_exc()
+                print(f"| `{name}` | FAILED: {type(error).__name__} | | | | | |", flush=True)
+                failed.append(name)
+                if args.device == "cuda":
+                    torch.cuda.synchronize()  # raises if the fault has ended the CUDA context
+                continue
             print("\n".join(harness.table_lines(name, results[name])), flush=True)
     if args.json:
         about = {"machine": machine.name(), "torch": torch.__version__, "threads": args.threads}
-        print(json.dumps({**about, "rows": results}, indent=2))
+        print(json.dumps({**about, "rows": results, "failed": failed}, indent=2))
     if args.chart:
         from . import chart  # matplotlib is optional
 
         chart.save(results, f"{machine.name()}, {args.threads} threads", args.chart)
+    if failed:
+        sys.exit(f"FAILED: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

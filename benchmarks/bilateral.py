@@ -18,6 +18,13 @@ SIGMA_RANGE, SIGMA_SPACE = 0.1, 3.0
 Filter = Callable[[Tensor], Tensor]
 
 
+def _images(machine: Machine, count: int, height: int, width: int) -> Tensor:
+    small = machine.sizes.shrink > 1
+    return machine.images(
+        1 if small else count, machine.shrunk(height, 6), machine.shrunk(width, 6)
+    )
+
+
 def _kornia(radius: int) -> Filter:
     from kornia.filters import bilateral_blur
 
@@ -80,9 +87,9 @@ def _agree_after(passes: int) -> Callable[[Tensor, Any], None]:
     """One pass must be within 1e-5. An edge magnifies a difference up to about 3 times a pass."""
 
     def agree(ours: Tensor, theirs: Any) -> None:
-        for depth, (a, b) in enumerate(
-            zip(ours[-passes:], torch.as_tensor(theirs)[-passes:], strict=True)
-        ):
+        theirs = torch.as_tensor(theirs)
+        pairs = zip(ours.view(theirs.shape)[-passes:], theirs[-passes:], strict=True)
+        for depth, (a, b) in enumerate(pairs):
             torch.testing.assert_close(a, b, rtol=0, atol=1e-5 * 3**depth)
 
     return agree
@@ -97,9 +104,9 @@ def forward(
     radius: int = 4,
     target_ms: float | None = None,
 ) -> Case:
-    x, agree = machine.images(*shape), _agree_after(passes)
+    x, agree = _images(machine, *shape), _agree_after(passes)
     twin = functools.partial(reference.bilateral_filter, radius=radius, window=window)
-    on_gpu = machine.device.type == "cuda"
+    on_gpu = machine.on_gpu
     if window == "square":
         peers = [
             Peer(
@@ -121,9 +128,10 @@ def forward(
         Peer("reference", lambda: _iterate(twin, x, passes), None, agree),
         Peer("compiled reference", lambda: _iterate(_compile(twin), x, passes), None, agree),
     ]
-    scales = passes + 1 if passes > 1 else (1,)
     return Case(
-        lambda: ops.bilateral_scale_space(x, scales, radius, window=window),
+        (lambda: ops.bilateral_scale_space(x, passes + 1, radius, window=window))
+        if passes > 1
+        else lambda: ops.bilateral_filter(x, radius, window=window),
         peers,
         _floor(machine, passes * x.numel(), radius, window),
         "FMA",
@@ -132,7 +140,7 @@ def forward(
 
 
 def training(machine: Machine) -> Case:
-    x = machine.images(64, 32, 32).requires_grad_()
+    x = _images(machine, 64, 32, 32).requires_grad_()
     upstream = torch.rand_like(x)
 
     def gradient(blur: Filter) -> Run:
@@ -153,7 +161,7 @@ def training(machine: Machine) -> Case:
 
 def photograph(machine: Machine, distance: str, dtype: torch.dtype) -> Case:
     """One 1080 × 1920 picture, RGB or grey, laid out as OpenCV keeps it."""
-    x = machine.images(1, 1080, 1920)[0, : 3 if distance == "l1" else 1]
+    x = _images(machine, 1, 1080, 1920)[0, : 3 if distance == "l1" else 1]
     x = (x * 255).round().byte() if dtype == torch.uint8 else x
     pixels = x.permute(1, 2, 0).contiguous()
     x, level = pixels.permute(2, 0, 1), 255 if dtype == torch.uint8 else 1
@@ -170,14 +178,15 @@ def photograph(machine: Machine, distance: str, dtype: torch.dtype) -> Case:
         Peer("OpenCV", opencv, 1.5, agree),
         Peer("reference", lambda: lambda: reference.bilateral_filter(x, **options), None, agree),
     ]
-    floor = _floor(machine, 1080 * 1920, 4, "disc", fused=12 if distance == "l1" else 7)
+    floor = _floor(machine, x[0].numel(), 4, "disc", fused=12 if distance == "l1" else 7)
     return Case(lambda: ops.bilateral_filter(x, **options), peers, floor, "FMA")
 
 
 def volume(machine: Machine) -> Case:
     """A 64 × 128 × 128 clip that pans across a photograph."""
-    wide = machine.images(1, 128, 128 + 63)[0, :1]
-    x = wide.unfold(2, 128, 1).transpose(1, 2)[None].contiguous()
+    frames, side = machine.shrunk(64, 3), machine.shrunk(128, 6)
+    wide = machine.images(1, side, side + frames - 1)[0, :1]
+    x = wide.unfold(2, side, 1).transpose(1, 2)[None].contiguous()
     twin = functools.partial(reference.bilateral_filter, radius=2)
     peers = [
         Peer("reference", lambda: functools.partial(twin, x)),
@@ -194,7 +203,7 @@ def volume(machine: Machine) -> Case:
 def rows(machine: Machine) -> dict[str, Callable[[], Case]]:
     m = machine
     everywhere = {"bilateral-backward": lambda: training(m), "bilateral-volume": lambda: volume(m)}
-    if m.device.type == "cuda":
+    if m.on_gpu:
         return {
             "bilateral-256": lambda: forward(m, (32, 256, 256), 1, "square", 3, 2, 0.1),
             "bilateral-cifar": lambda: forward(m, (256, 32, 32), 4, "square", None),

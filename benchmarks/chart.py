@@ -5,6 +5,36 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+TITLES = {
+    "bilateral-cifar": "Scale space of a CIFAR batch",
+    "bilateral-cifar-disc": "The same with a round window",
+    "bilateral-224-disc": "Scale space of 224 × 224 images",
+    "bilateral-1080-disc": "Bilateral filter, 1080p, each colour alone",
+    "bilateral-rgb": "Bilateral filter, 1080p RGB",
+    "bilateral-rgb-uint8": "Bilateral filter, 1080p RGB, 8 bits",
+    "bilateral-grey-uint8": "Bilateral filter, 1080p grey, 8 bits",
+    "bilateral-backward": "Bilateral filter, forward and backward",
+    "bilateral-256": "Bilateral filter, 256 × 256 images",
+    "gibbs-100": "Gibbs sampling, 100 chains",
+    "gibbs-4096": "Gibbs sampling, 4,096 chains",
+    "sgd-500": "SGD step, 500 small tensors",
+    "sgd-cnn": "SGD step, a small CNN",
+    "sgd-24m": "SGD step, 24 million parameters",
+    "sgd-100m": "SGD step, 100 million parameters",
+    "adamw-500": "AdamW step, 500 small tensors",
+    "adamw-24m": "AdamW step, 24 million parameters",
+    "adamw-100m": "AdamW step, 100 million parameters",
+    "rbm-cd1": "RBM epoch, 1 Gibbs step a batch",
+    "rbm-cd10": "RBM epoch, 10 Gibbs steps a batch",
+    "rbm-eigen": "Eigen-RBM epoch",
+    "rbm-eigen-gaussian": "Gaussian Eigen-RBM epoch",
+    "rbm-pcd-100": "RBM epoch, persistent chains, batches of 100",
+    "rbm-pcd-10": "RBM epoch, persistent chains, batches of 10",
+    "sparse-omp": "OMP (SPAMS runs another variant)",
+    "sparse-lasso": "Lasso",
+    "sparse-ksvd": "K-SVD dictionary learning",
+}
+
 
 def save(rows: dict[str, Any], title: str, path: Path) -> None:
     """Shows the rows that have a target, or all of them if none has."""
@@ -15,10 +45,12 @@ def save(rows: dict[str, Any], title: str, path: Path) -> None:
     }
     aimed = [name for name in fastest if any(peer["target"] for peer in rows[name]["peers"])]
     peers = {name: fastest[name] for name in aimed or fastest}
-    figure = Figure(figsize=(7.5, 1.2 + 0.25 * len(peers)), layout="constrained")
+    figure = Figure(figsize=(9.5, 1.2 + 0.25 * len(peers)), layout="constrained")
     axes = figure.subplots()
     ratios = [peer["ratio"] for peer in peers.values()]
-    bars = axes.barh(list(peers), [ratio - 1 for ratio in ratios], left=1)
+    bars = axes.barh(
+        [TITLES.get(name, name) for name in peers], [ratio - 1 for ratio in ratios], left=1
+    )
     axes.bar_label(bars, [f"{p['ratio']:.1f}× {p['name']}" for p in peers.values()], padding=3)
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:g}×")

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,12 +17,13 @@ Model = tuple[Tensor, Tensor, Tensor]
 
 @functools.cache
 def _trained(machine: Machine) -> Model:
+    """On the CPU, so that no row here fails with a GPU's trainer."""
     torch.manual_seed(0)
-    model = rbm.RBM(784, 500, device=machine.device)
-    model.fit(
-        machine.digits, epochs=150_000 // len(machine.digits), persistent=True, progress=False
-    )
-    return model.weight.detach(), model.visible_bias.detach(), model.hidden_bias.detach()
+    data = machine.host_digits[:10_000]
+    model = rbm.RBM(data.shape[1], machine.sizes.hidden)
+    model.fit(data, epochs=machine.shrunk(150_000 // len(data)), persistent=True, progress=False)
+    w, b, c = (parameter.detach().to(machine.device) for parameter in model.parameters())
+    return w, b, c
 
 
 def eager_chain(v: Tensor, w: Tensor, b: Tensor, c: Tensor, steps: int) -> tuple[Tensor, Tensor]:
@@ -34,9 +36,12 @@ def eager_chain(v: Tensor, w: Tensor, b: Tensor, c: Tensor, steps: int) -> tuple
     return v, h
 
 
-def _eager_cd(data: Tensor, w: Tensor, b: Tensor, c: Tensor) -> tuple[Tensor, ...]:
+def _eager_cd(
+    data: Tensor, w: Tensor, b: Tensor, c: Tensor, chains: Tensor | None
+) -> tuple[Tensor, ...]:
     positive = torch.addmm(c, data, w.T).sigmoid_()
-    p = torch.addmm(b, torch.rand_like(positive).lt_(positive), w).sigmoid_()
+    p = positive if chains is None else torch.addmm(c, chains, w.T).sigmoid_()
+    p = torch.addmm(b, torch.rand_like(p).lt_(p), w).sigmoid_()
     v = torch.rand_like(p).lt_(p)
     negative, share = torch.addmm(c, v, w.T).sigmoid_(), 1 / len(data)
     by_weight = (negative.T @ v).addmm_(positive.T, data, beta=share, alpha=-share)
@@ -56,8 +61,8 @@ def _floor(machine: Machine, model: Model, start: Tensor, steps: int) -> float:
 
 
 def chain(machine: Machine, chains: int, steps: int = 25) -> Case:
-    model, on_gpu = _trained(machine), machine.device.type == "cuda"
-    start = machine.digits[torch.arange(chains) % len(machine.digits)].round()
+    model, on_gpu = _trained(machine), machine.on_gpu
+    start = machine.digits[torch.arange(machine.shrunk(chains, 40)) % len(machine.digits)].round()
 
     def compiled() -> Run:
         # On a GPU the whole chain is one CUDA graph. On the CPU, one step compiles as well.
@@ -94,16 +99,31 @@ def chain(machine: Machine, chains: int, steps: int = 25) -> Case:
     )
 
 
-def divergence(machine: Machine) -> Case:
+def divergence(machine: Machine, persistent: bool) -> Case:
     model, data = _trained(machine), machine.digits[:100]
+    chains = machine.digits[100:200].round() if persistent else None
+
+    def run(kernels: Any, **options: Any) -> Sequence[Tensor]:
+        return kernels.contrastive_divergence(data, *model, chains=chains, **options)
+
+    def eager() -> Sequence[Tensor]:
+        return _eager_cd(data, *model, chains)
+
+    def on_average(*_: Any) -> None:  # one batch's gradients are mostly noise
+        ours, theirs = (
+            [torch.stack(part) for part in zip(*(call() for _ in range(50)), strict=True)]
+            for call in (lambda: run(ops), eager)
+        )
+        _same_activity(ours, theirs)
+
+    def from_one_seed(*_: Any) -> None:
+        _same_activity(
+            *(run(k, generator=torch.Generator().manual_seed(0)) for k in (ops, reference))
+        )
+
     peers = [
-        Peer("eager", lambda: lambda: _eager_cd(data, *model), None, _same_activity),
-        Peer(
-            "reference",
-            lambda: lambda: reference.contrastive_divergence(data, *model),
-            None,
-            _same_activity,
-        ),
+        Peer("eager", lambda: eager, None, on_average),
+        Peer("reference", lambda: lambda: run(reference), None, from_one_seed),
     ]
 
     def floor() -> float:
@@ -111,17 +131,18 @@ def divergence(machine: Machine) -> Case:
             1.5 * _floor(machine, model, data, 1) + 4 * len(data) * model[0].numel() / machine.flops
         )
 
-    return Case(lambda: ops.contrastive_divergence(data, *model), peers, floor, "FMA")
+    return Case(lambda: run(ops), peers, floor, "FMA")
 
 
 def draws(machine: Machine, units: str) -> Case:
     w, b, c = _trained(machine)
-    a = (torch.sigmoid(machine.digits[:1000] @ w.T + c) @ w + b).unflatten(1, (-1, 16))
+    a = torch.sigmoid(machine.digits[: machine.shrunk(1000)] @ w.T + c) @ w + b
+    a = a.unflatten(1, (-1, 16 if a.shape[1] % 16 == 0 else machine.sizes.side))
 
     def eager() -> Tensor:
         if units == "categorical":
             chosen = (a.softmax(2).cumsum(2) < torch.rand_like(a[..., :1])).sum(2, keepdim=True)
-            return torch.zeros_like(a).scatter_(2, chosen.clamp_(max=15), 1)
+            return torch.zeros_like(a).scatter_(2, chosen.clamp_(max=a.shape[2] - 1), 1)
         return (
             torch.rand_like(a).lt_(a.sigmoid())
             if units == "bernoulli"
@@ -140,9 +161,11 @@ def draws(machine: Machine, units: str) -> Case:
 
 
 def rows(machine: Machine) -> dict[str, Callable[[], Case]]:
-    found = {"gibbs-100": lambda: chain(machine, 100), "gibbs-cd1": lambda: divergence(machine)}
+    found = {"gibbs-100": lambda: chain(machine, 100)}
+    if machine.on_gpu:
+        found["gibbs-4096"] = lambda: chain(machine, 4096)
+        found["gibbs-pcd"] = lambda: divergence(machine, True)
+    found["gibbs-cd1"] = lambda: divergence(machine, False)
     for units in ("bernoulli", "gaussian", "categorical"):
         found[f"draw-{units}"] = functools.partial(draws, machine, units)
-    if machine.device.type == "cuda":
-        found["gibbs-4096"] = lambda: chain(machine, 4096)
     return found

@@ -32,6 +32,7 @@ class Case:
     floor_of: str
     target_ms: float | None = None
     notes: list[str] = field(default_factory=list)
+    batches: int = 1  # in a call that is an epoch
 
 
 def seconds(run: Run, device: torch.device, repeats: int = 1) -> float:

@@ -13,7 +13,6 @@ from .harness import Case, Peer, Run
 from .machine import Machine
 
 Shapes = Sequence[tuple[int, ...]]
-SMALL = [(4096,)] * 500
 THESIS_CNN: Shapes = [(64, 3, 5, 5), (64,), (64, 64, 5, 5), (64,), (10, 4096), (10,)]
 OPTIONS: dict[str, dict[str, Any]] = {
     "SGD": {"lr": 1e-3, "momentum": 0.9, "weight_decay": 1e-4},
@@ -72,13 +71,18 @@ def step(
 
 
 def rows(machine: Machine) -> dict[str, Callable[[], Case]]:
-    m, on_gpu = machine, machine.device.type == "cuda"
+    m, on_gpu = machine, machine.on_gpu
     millions = 100 if on_gpu else 24
-    large = [(1000, 1000)] * millions
+    large, small = (
+        [(m.shrunk(1000), m.shrunk(1000))] * m.shrunk(millions),
+        [(m.shrunk(4096),)] * 500,
+    )
     return {
-        "sgd-500": lambda: step(m, "SGD", SMALL, 2),
-        "sgd-cnn": lambda: step(m, "SGD", THESIS_CNN, None if on_gpu else 1.5),
+        "sgd-500": lambda: step(m, "SGD", small, 2),
+        "sgd-cnn": lambda: step(
+            m, "SGD", [(m.shrunk(n), *rest) for n, *rest in THESIS_CNN], None if on_gpu else 1.5
+        ),
         f"sgd-{millions}m": lambda: step(m, "SGD", large, 1, bandwidth=0.9),
-        "adamw-500": lambda: step(m, "AdamW", SMALL, 2),
+        "adamw-500": lambda: step(m, "AdamW", small, 2),
         f"adamw-{millions}m": lambda: step(m, "AdamW", large, 1),
     }

@@ -11,9 +11,9 @@ from regdeep_native import rbm
 
 from .gibbs import Model
 from .harness import Case, Peer, Run
-from .machine import Machine
+from .machine import SMALL, Machine
 
-LR = 0.05
+LR, MOMENTUM = 0.05, 0.5
 
 
 def _parameters(model: Any) -> Model:
@@ -36,15 +36,40 @@ def _equally_good(data: Tensor, visible: str, slack: float) -> Callable[[Model, 
     return agree
 
 
-def _eager_epoch(data: Tensor, steps: int) -> Model:
-    w, b, c = _parameters(rbm.RBM(784, 500, device=data.device))
+class _CentredStep:
+    """The update of `fit` with `center=True` and momentum."""
+
+    def __init__(self, model: Model, data: Tensor) -> None:
+        self.model, self.speeds = list(model), [torch.zeros_like(part) for part in model]
+        self.mu, self.lam = data[:100].mean(0), torch.full_like(model[2], 0.5)
+
+    def __call__(self, x: Tensor, positive: Tensor, v: Tensor, negative: Tensor) -> None:
+        mu, lam = self.mu.lerp_(x.mean(0), 0.01), self.lam.lerp_(positive.mean(0), 0.01)
+        by_weight = ((positive - lam).T @ (x - mu)).addmm_((negative - lam).T, v - mu, alpha=-1)
+        by_visible = (x - v).sum(0).addmv_(by_weight.T, lam, alpha=-1)
+        by_hidden = (positive - negative).sum(0).addmv_(by_weight, mu, alpha=-1)
+        torch._foreach_mul_(self.speeds, MOMENTUM)
+        torch._foreach_add_(self.speeds, [by_weight, by_visible, by_hidden], alpha=1 / len(x))
+        torch._foreach_add_(self.model, self.speeds, alpha=LR)
+
+
+def _eager_epoch(data: Tensor, hidden: int, steps: int, persistent: bool, centred: bool) -> Model:
+    w, b, c = _parameters(rbm.RBM(data.shape[1], hidden, device=data.device))
+    chains, step = (
+        data.new_full((100, hidden), 0.5),
+        _CentredStep((w, b, c), data) if centred else None,
+    )
     for index in torch.randperm(len(data), device=data.device).split(100):
         x, rate = data[index], LR / len(index)
-        p = positive = torch.addmm(c, x, w.T).sigmoid_()
+        positive = torch.addmm(c, x, w.T).sigmoid_()
+        p = chains[: len(x)] if persistent else positive
         for _ in range(steps):
             p = torch.addmm(b, torch.rand_like(p).lt_(p), w).sigmoid_()
             v = torch.rand_like(p).lt_(p)
-            p = torch.addmm(c, v, w.T).sigmoid_()
+            chains = p = torch.addmm(c, v, w.T).sigmoid_()
+        if step:
+            step(x, positive, v, p)
+            continue
         w.addmm_(positive.T, x, alpha=rate).addmm_(p.T, v, alpha=-rate)
         b.add_((x - v).sum(0), alpha=rate)
         c.add_(positive.sub_(p).sum(0), alpha=rate)
@@ -58,10 +83,10 @@ def _floor(machine: Machine, data: Tensor, weights: int, steps: int) -> Callable
 
 
 def persistent(machine: Machine, batch: int, target: float) -> Case:
-    data = machine.all_digits.cpu()
+    data, hidden = machine.host_digits, machine.sizes.hidden
 
     def epoch(kind: Any) -> Model:
-        model = kind(500, learning_rate=LR, batch_size=batch, n_iter=1, random_state=0)
+        model = kind(hidden, learning_rate=LR, batch_size=batch, n_iter=1, random_state=0)
         model.fit(data.numpy())
         return model.components_, model.intercept_visible_, model.intercept_hidden_
 
@@ -76,53 +101,71 @@ def persistent(machine: Machine, batch: int, target: float) -> Case:
         return epoch(BernoulliRBM)
 
     peer = Peer("scikit-learn", scikit_learn, target, _equally_good(data, "bernoulli", 1.1))
-    return Case(ours, [peer], _floor(machine, data, 784 * 500, 1), "FMA")
+    return Case(ours, [peer], _floor(machine, data, data.shape[1] * hidden, 1), "FMA")
 
 
-def divergence(machine: Machine, steps: int) -> Case:
-    data = machine.all_digits
+def divergence(
+    machine: Machine, steps: int, persistent: bool = False, centred: bool = False
+) -> Case:
+    options: dict[str, Any] = {"momentum": MOMENTUM, "center": True} if centred else {}
+    data, hidden = machine.all_digits, machine.sizes.hidden
 
     def learnergy() -> Run:
         from learnergy.models.bernoulli import RBM
 
         def epoch() -> Model:
-            model = RBM(784, 500, steps, LR, use_gpu=data.is_cuda)
+            model = RBM(data.shape[1], hidden, steps, LR, use_gpu=data.is_cuda)
             model.fit(torch.utils.data.TensorDataset(data, data[:, 0]), 100, 1)
             return model.W.T, model.a, model.b
 
         return epoch
 
     def ours() -> Model:
-        model = rbm.RBM(784, 500, device=data.device)
-        return _parameters(model.fit(data, 1, 100, LR, steps, progress=False))
+        model = rbm.RBM(data.shape[1], hidden, device=data.device)
+        return _parameters(
+            model.fit(data, 1, 100, LR, steps, persistent, progress=False, **options)
+        )
 
-    agree, target = _equally_good(data, "bernoulli", 1.1), None if data.is_cuda else 3
+    agree = _equally_good(data, "bernoulli", 1.1)
     peers = [
-        Peer("eager", lambda: lambda: _eager_epoch(data, steps), target, agree),
-        Peer("learnergy", learnergy, target, agree),
+        Peer(
+            "eager",
+            lambda: lambda: _eager_epoch(data, hidden, steps, persistent, centred),
+            3,
+            agree,
+        )
     ]
-    return Case(ours, peers, _floor(machine, data, 784 * 500, steps), "FMA")
+    if not (persistent or options):
+        peers.append(Peer("learnergy", learnergy, None if machine.on_gpu else 3, agree))
+    floor = _floor(machine, data, data.shape[1] * hidden, steps)
+    return Case(ours, peers, floor, "FMA", batches=-(-len(data) // 100))
 
 
 def eigen(machine: Machine, visible: str, target: float) -> Case:
     data, lr = machine.all_digits, LR if visible == "bernoulli" else 0.005
-    filters = rbm.eigen_filters(data, 30)
+    hidden, width = 2 * machine.sizes.hidden, data.shape[1]
+    filters = rbm.eigen_filters(data, min(30, width))
+
+    bias = rbm.RBM(width, 1, visible).init_bias(machine.host_digits).visible_bias.detach()
 
     def epoch(model: Any) -> Model:
+        if machine.sizes is SMALL:  # its few batches could not even learn the data's mean
+            model.visible_bias.detach().copy_(bias)
         return _parameters(model.to(data.device).fit(data, 1, 100, lr, progress=False))
 
     # Thirty filters cannot reconstruct as well as all pixels do. The thesis compares features.
     peer = Peer(
         "our full RBM",
-        lambda: lambda: epoch(rbm.RBM(784, 1000, visible)),
-        None if data.is_cuda else target,
+        lambda: lambda: epoch(rbm.RBM(width, hidden, visible)),
+        None if machine.on_gpu else target,
         _equally_good(data, visible, 1.5),
     )
     return Case(
-        lambda: epoch(rbm.EigenRBM(filters, 1000, visible)),
+        lambda: epoch(rbm.EigenRBM(filters, hidden, visible)),
         [peer],
-        lambda: 10 * len(data) * 30 * 1000 / machine.flops,
+        lambda: 10 * len(data) * len(filters) * hidden / machine.flops,
         "FMA",
+        batches=-(-len(data) // 100),
     )
 
 
@@ -133,7 +176,11 @@ def rows(machine: Machine) -> dict[str, Callable[[], Case]]:
         "rbm-eigen": functools.partial(eigen, machine, "bernoulli", 2),
         "rbm-eigen-gaussian": functools.partial(eigen, machine, "gaussian", 8),
     }
-    if machine.device.type == "cpu":
+    if machine.on_gpu:
+        found["rbm-pcd"] = functools.partial(divergence, machine, 1, True)
+        found["rbm-cd1-centred"] = functools.partial(divergence, machine, 1, centred=True)
+        found["rbm-pcd-centred"] = functools.partial(divergence, machine, 1, True, centred=True)
+    else:
         found["rbm-pcd-100"] = functools.partial(persistent, machine, 100, 5)
         found["rbm-pcd-10"] = functools.partial(persistent, machine, 10, 8)
     return dict(found)

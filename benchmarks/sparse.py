@@ -16,15 +16,18 @@ from regdeep_native import dictionary, ops, reference
 from .harness import Case, Peer, Run
 from .machine import Machine
 
-ATOMS, SPARSITY, ALPHA = 1024, 30, 0.1
+ALPHA = 0.1
 _OPENBLAS_CORES = {"AVX2": "Haswell", "AVX512": "SkylakeX"}
 
 
 @functools.cache
 def _problem(machine: Machine) -> tuple[Tensor, Tensor]:
     """Unit-length digits, and a dictionary learned from them."""
-    x, seeded = F.normalize(machine.digits), torch.Generator().manual_seed(0)
-    layer = dictionary.MOD(ATOMS, alpha=ALPHA, iterations=4)
+    x, seeded = (
+        F.normalize(machine.digits[: machine.sizes.signals]),
+        torch.Generator().manual_seed(0),
+    )
+    layer = dictionary.MOD(machine.sizes.atoms, alpha=ALPHA, iterations=4)
     return x, F.normalize(layer.fit(x, generator=seeded, progress=False).atoms)
 
 
@@ -48,7 +51,7 @@ def _objective(x: Tensor, d: Tensor, alpha: float = 0, group: float = 0) -> Call
 def _floor(machine: Machine, x: Tensor, z: Tensor) -> Callable[[], float]:
     """A product for each value of x that is not zero, and a row of G for each atom in each step."""
     steps = (z != 0).sum(1).square().sum() / 2
-    return lambda: 2 * ATOMS * float((x != 0).sum() + steps) / machine.flops
+    return lambda: 2 * machine.sizes.atoms * float((x != 0).sum() + steps) / machine.flops
 
 
 def _spams(name: str, x: Tensor, d: Tensor, **options: Any) -> Run:
@@ -70,15 +73,19 @@ def omp(machine: Machine) -> Case:
         from sklearn.decomposition import sparse_encode
 
         signals, atoms = x.cpu().numpy(), d.cpu().numpy()
-        return lambda: sparse_encode(signals, atoms, algorithm="omp", n_nonzero_coefs=SPARSITY)
+        return lambda: sparse_encode(
+            signals, atoms, algorithm="omp", n_nonzero_coefs=machine.sizes.sparsity
+        )
 
     def ours() -> Tensor:
-        return ops.omp(x, d, SPARSITY)
+        return ops.omp(x, d, machine.sizes.sparsity)
 
     # SPAMS's `omp` is the order-recursive variant, which chooses other atoms and fits closer.
     cost = _objective(x, d)
     peers = [
-        Peer("SPAMS", lambda: _spams("omp", x, d, L=SPARSITY), 2, _no_worse(cost, 1.5)),
+        Peer(
+            "SPAMS", lambda: _spams("omp", x, d, L=machine.sizes.sparsity), 2, _no_worse(cost, 1.5)
+        ),
         Peer("scikit-learn", scikit_learn, 50, _no_worse(cost, 1.001)),
     ]
     return Case(ours, peers, _floor(machine, x, ours()), "FMA")
@@ -97,7 +104,7 @@ def beside_twin(machine: Machine, name: str) -> Case:
     x, d = _problem(machine)
     x = x[:100]
     args, weights = {
-        "omp": ((SPARSITY,), (0, 0)),
+        "omp": ((machine.sizes.sparsity,), (0, 0)),
         "lasso": ((ALPHA,), (ALPHA, 0)),
         "group_lasso": ((8, ALPHA), (0, ALPHA)),
     }[name]
@@ -110,26 +117,30 @@ def beside_twin(machine: Machine, name: str) -> Case:
 
 def k_svd(machine: Machine, rounds: int = 3) -> Case:
     x = _problem(machine)[0]
-    first = x[torch.arange(ATOMS) % len(x)]
+    first = x[torch.arange(machine.sizes.atoms) % len(x)]
 
     def dictlearn() -> Run:
         from dictlearn import DictionaryLearning
 
-        options = {"n_nonzero_coefs": SPARSITY, "max_iter": rounds, "random_state": 0}
+        options = {"n_nonzero_coefs": machine.sizes.sparsity, "max_iter": rounds, "random_state": 0}
         signals, atoms = x.cpu().numpy(), first.cpu().numpy()
         return lambda: (
-            DictionaryLearning(ATOMS, dict_init=atoms, **options).fit(signals).components_
+            DictionaryLearning(machine.sizes.atoms, dict_init=atoms, **options)
+            .fit(signals)
+            .components_
         )
 
     def ours() -> Tensor:
-        layer = dictionary.KSVD(ATOMS, SPARSITY, iterations=rounds, init=first)
+        layer = dictionary.KSVD(
+            machine.sizes.atoms, machine.sizes.sparsity, iterations=rounds, init=first
+        )
         return layer.fit(x, progress=False).atoms
 
     def cost(atoms: Tensor | np.ndarray) -> Tensor:
         d = torch.as_tensor(atoms).to(x)
-        return _objective(x, d)(ops.omp(x, d, SPARSITY))
+        return _objective(x, d)(ops.omp(x, d, machine.sizes.sparsity))
 
-    floor = _floor(machine, x, ops.omp(x, first, SPARSITY))
+    floor = _floor(machine, x, ops.omp(x, first, machine.sizes.sparsity))
     peer = Peer("dictlearn", dictlearn, 3, _no_worse(cost, 1.005))
     return Case(ours, [peer], lambda: rounds * floor(), "FMA")
 

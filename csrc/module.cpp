@@ -1,4 +1,4 @@
-// regdeep_native._C. It trusts its caller, regdeep_native.ops, to have checked every size.
+// regdeep_native._C. It trusts its caller, regdeep_native._kernels, to have checked every size.
 #include "common/binding.h"
 
 namespace regdeep {
@@ -27,6 +27,7 @@ py::dict cpu_tables() {
 }  // namespace
 
 PYBIND11_MODULE(_C, module) {
+  find_torch();
   module.attr("cpu_tables") = cpu_tables();
 #ifdef REGDEEP_WITH_CUDA
   module.attr("cuda_table") = address(cuda::kernels);
@@ -35,9 +36,11 @@ PYBIND11_MODULE(_C, module) {
   module.attr("cuda_table") = 0;
   module.attr("cuda_runtime") = 0;
 #endif
+  module.attr("cuda_note") = REGDEEP_CUDA_NOTE;
   bind_bilateral(module);
   bind_gibbs(module);
   bind_pwd(module);
+  bind_screen(module);
   bind_sparse(module);
 }
 

@@ -25,7 +25,8 @@ def classify(model: nn.Module, head: str, train: datasets.Split, steps: int, nam
     optimizer = optim.SGD(groups, lr=0.05, momentum=0.9)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.05, steps, cycle_momentum=False)
     for _ in trange(steps, desc=name, unit="batch"):
-        images, labels = train.take(torch.randint(len(train.labels), (BATCH,)))
+        index = torch.randint(len(train.labels), (BATCH,), device=train.labels.device)
+        images, labels = train.take(index)
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(images / 255), labels).backward()
         optimizer.step()
@@ -49,11 +50,12 @@ def speed_ups(images: Tensor, machine: rbm.RBM, network: nn.Module) -> dict[str,
             "SGD step": optimizers.SGD(params, 0.0, 0.9, pwd_beta=0.999, pwd_period=100).step,
         }
 
+    def seconds(run: Callable[[], Any]) -> float:
+        wait = torch.cuda.synchronize if images.is_cuda else lambda: None
+        return min(timeit.repeat(lambda: (run(), wait()), wait, number=1, repeat=3))
+
     ours, twins = work(ops, optim), work(reference, reference)
-    return {
-        name: min(timeit.repeat(twins[name], number=1)) / min(timeit.repeat(run, number=1))
-        for name, run in ours.items()
-    }
+    return {name: seconds(twins[name]) / seconds(run) for name, run in ours.items()}
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -66,7 +68,13 @@ def main(argv: list[str] | None = None) -> None:
     )
     parser.add_argument("--out", type=Path, default=Path("out/demo"), metavar="DIR")
     parser.add_argument("--steps", type=int, default=1200, help="updates of each model")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--images", type=int, help="use at most this many of each split")
     args = parser.parse_args(argv)
+    if args.device == "cuda" and not torch.cuda.is_available():
+        parser.error("--device cuda: torch sees no GPU")
+    if args.images is not None and args.images < BATCH:
+        parser.error(f"--images must be at least {BATCH}")
     if args.steps < 10:
         parser.error("--steps must be at least 10")
     try:
@@ -76,18 +84,22 @@ def main(argv: list[str] | None = None) -> None:
         parser.error(str(error))
     torch.manual_seed(0)
     regdeep_native.show_config()
-    (count, channels, height, width), classes = train.images.shape, int(train.labels.max()) + 1
-    print(f"Data: {count:,} training and {len(test.labels):,} test images of {classes} classes")
+    (channels, height, width), classes = train.images.shape[1:], int(train.labels.max()) + 1
+    if args.images:
+        train, test = (split.shuffled().take(slice(args.images)) for split in (train, test))
+    train, test = (datasets.Split(*(t.to(args.device) for t in split)) for split in (train, test))
+    counts = f"{len(train.labels):,} training and {len(test.labels):,} test images"
+    print(f"Data: {counts} of {classes} classes")
 
-    machine = rbm.RBM(channels * height * width, 256)
+    machine = rbm.RBM(channels * height * width, 256, device=args.device)
     pixels = train.shuffled().images[: args.steps * BATCH] / 255
     epochs = max(1, 4 * args.steps // -(-len(pixels) // BATCH))
     machine.fit(pixels, epochs, BATCH, persistent=True).requires_grad_(False)
-    probe = nn.Sequential(machine, nn.Linear(256, classes))
+    probe = nn.Sequential(machine, nn.Linear(256, classes)).to(args.device)
     classify(probe, "1", train, 2 * args.steps, "Classifier on the RBM")
 
     layers = multiscale.cnn(f"16C-32C-{classes}F", 3 * channels, (height, width))
-    network = nn.Sequential(multiscale.ScaleSpace(3, as_channels=True), layers)
+    network = nn.Sequential(multiscale.ScaleSpace(3, as_channels=True), layers).to(args.device)
     classify(network, "1.classifier", train, args.steps, "CNN")
 
     print(
@@ -98,7 +110,7 @@ def main(argv: list[str] | None = None) -> None:
         print(f"Speed-up over the reference, {name}: {ratio:.1f}×")
 
     scales = (0, 1, 3, 7, 13)
-    photographs = datasets.photographs()[..., 80:336, 180:436]
+    photographs = datasets.photographs()[..., 80:336, 180:436].to(args.device)
     figures = {
         "scales": plot.scale_ladder(
             ops.bilateral_scale_space(photographs, scales), [f"scale {s}" for s in scales]

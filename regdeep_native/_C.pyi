@@ -1,36 +1,74 @@
+# Each kernel takes a backend, and then by name the fields of its struct in csrc/*/args.h. A tensor
+# that is left out is null. Sizes come from the tensors, and workspace from their `new_empty`.
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 from torch import Tensor
 
 _Backend: TypeAlias = tuple[int, int, int, int]
-_Settings: TypeAlias = tuple[Sequence[int], bool, bool, bool, int, Sequence[float]]
+_Fault: TypeAlias = tuple[int, int]
 
 cpu_tables: dict[str, int]
 cuda_table: int
 cuda_runtime: int
-step_record_bytes: int
+cuda_note: str
+
+class Border:
+    reflect: ClassVar[Border]
+    replicate: ClassVar[Border]
+    circular: ClassVar[Border]
+    constant: ClassVar[Border]
+
+class Family:
+    bernoulli: ClassVar[Family]
+    gaussian: ClassVar[Family]
+    categorical: ClassVar[Family]
+
+class Rule:
+    decay: ClassVar[Rule]
+    sgd: ClassVar[Rule]
+    adamw: ClassVar[Rule]
+
+class Solver:
+    omp: ClassVar[Solver]
+    lasso: ClassVar[Solver]
+    group_lasso: ClassVar[Solver]
+
+class Window:
+    def __init__(
+        self,
+        *,
+        radius: tuple[int, ...],
+        sigmas: tuple[float, ...],
+        disc: bool,
+        l1: bool,
+        border: Border,
+        coupled: bool,
+    ) -> None: ...
 
 def bilateral_plan(
-    backend: _Backend, settings: _Settings, x: Tensor, guide: Tensor | None, /
-) -> tuple[int, bool, int]: ...
+    backend: _Backend, /, *, window: Window, x: Tensor, guide: Tensor | None
+) -> tuple[int, bool, int, int]: ...
 def bilateral_forward(
     backend: _Backend,
-    settings: _Settings,
+    /,
+    *,
+    window: Window,
     x: Tensor,
     guide: Tensor | None,
     sigmas: Tensor | None,
     iterations: int,
     keep: int,
-    output: Tensor | None,
-    carry: Tensor | None,
-    shift: Tensor | None,
-    normaliser: Tensor | None,
-    /,
+    output: Tensor | None = None,
+    carry: Tensor | None = None,
+    shift: Tensor | None = None,
+    normaliser: Tensor | None = None,
 ) -> None: ...
 def bilateral_backward(
     backend: _Backend,
-    settings: _Settings,
+    /,
+    *,
+    window: Window,
     x: Tensor,
     guide: Tensor | None,
     sigmas: Tensor | None,
@@ -41,85 +79,124 @@ def bilateral_backward(
     grad_input: Tensor,
     grad_guide: Tensor | None,
     sigma_sums: Tensor,
-    /,
 ) -> None: ...
 def gibbs_chain(
     backend: _Backend,
+    /,
+    *,
     weight: Tensor,
-    transposed: Tensor | None,
+    visible: Tensor,
     visible_bias: Tensor,
     hidden_bias: Tensor,
-    mask: Tensor | None,
+    clamp: Tensor | None,
     key: Tensor,
     first_step: int,
     steps: int,
-    visible: Tensor,
     hidden: Tensor,
     first_probability: Tensor | None,
     last_probability: Tensor | None,
-    /,
 ) -> None: ...
 def gibbs_draw(
     backend: _Backend,
-    kind: tuple[int, int],
+    /,
+    *,
     input: Tensor,
     bias: Tensor | None,
-    mask: Tensor | None,
+    family: Family,
+    categories: int,
+    clamp: Tensor | None = None,
     key: Tensor,
     half_step: int,
     update: int,
     state: Tensor | None,
-    probability: Tensor | None,
-    /,
+    probability: Tensor | None = None,
+    terms: Tensor | None = None,
 ) -> None: ...
+def split_weights(backend: _Backend, /, *, weight: Tensor, up: Tensor, down: Tensor) -> None: ...
 def train_rbm(
     backend: _Backend,
-    kind: tuple[int, int],
-    basis: Tensor | None,
-    model: Sequence[Tensor],
-    velocity: Sequence[Tensor | None],
-    offsets: Sequence[Tensor | None],
-    chains: Tensor | None,
+    /,
+    *,
+    weight: Tensor,
     data: Tensor,
+    visible_bias: Tensor,
+    hidden_bias: Tensor,
+    key: Tensor,
+    steps: int,
     index: Tensor | None,
+    family: Family,
+    categories: int,
+    basis: Tensor | None,
     row_weights: Tensor | None,
     batch: int,
-    key: Tensor,
     first_update: int,
-    steps: int,
-    lr: Sequence[float],
-    options: Sequence[float],
+    weight_lr: float,
+    visible_lr: float,
+    hidden_lr: float,
+    **settings_and_memory: float | Tensor,
+) -> None: ...
+def divergence(
+    backend: _Backend,
     /,
+    *,
+    weight: Tensor,
+    data: Tensor,
+    visible_bias: Tensor,
+    hidden_bias: Tensor,
+    weight_velocity: Tensor,
+    visible_velocity: Tensor,
+    hidden_velocity: Tensor,
+    key: Tensor,
+    steps: int,
+    start: Tensor | None,
+    end: Tensor,
+    data_fault: _Fault,
+    start_fault: _Fault,
 ) -> None: ...
 def sparse_code(
     backend: _Backend,
-    solver: int,
+    /,
+    *,
+    gram: Tensor,
+    codes: Tensor,
+    starts: Tensor | None,
+    solver: Solver,
     capacity: int,
     positive: bool,
-    gram: Tensor,
     penalty: Tensor,
     terms: Tensor,
-    starts: Tensor | None,
     group_penalty: float,
     curvature: Tensor | None,
     most_iterations: int,
-    codes: Tensor,
     unfinished: Tensor,
-    workspace: Tensor | None,
-    /,
 ) -> None: ...
-def sparse_workspace_bytes(solver: int, atoms: int, capacity: int, /) -> int: ...
-def correlate(backend: _Backend, input: Tensor, dictionary: Tensor, result: Tensor, /) -> None: ...
-def philox(counter: Sequence[int], key: int, /) -> tuple[int, int, int, int]: ...
+def correlate(
+    backend: _Backend, /, *, input: Tensor, dictionary: Tensor, result: Tensor
+) -> None: ...
+def screen(
+    backend: _Backend,
+    /,
+    *,
+    input: Tensor,
+    output: Tensor | None,
+    low: float,
+    high: float,
+    copies: bool,
+    fault: _Fault,
+) -> None: ...
 def optimizer_step(
     backend: _Backend,
-    rule: int,
-    groups: list[Any],
+    /,
+    *,
+    rule: Rule,
     clock: Tensor,
-    advance: bool,
+    groups: Sequence[Any],
     grad_scale: Tensor | None,
     found_inf: Tensor | None,
-    workspace: Tensor | None,
-    /,
-) -> list[Tensor] | None: ...
-def step_chunks(sizes: Sequence[int], /) -> list[tuple[int, int, int]]: ...
+    advance: bool,
+    lr_fault: _Fault | None,
+) -> bool | None: ...
+def chain_fits(visibles: int, hiddens: int, element_bytes: int, /) -> bool: ...
+def terms_width(units: int, /) -> int: ...
+def philox(counter: tuple[int, int, int, int], key: int, /) -> tuple[int, int, int, int]: ...
+def step_chunks(sizes: list[int], /) -> list[tuple[int, int, int]]: ...

@@ -1,7 +1,16 @@
 """Native bilateral filters, RBMs, periodic weight decay and sparse coding for PyTorch."""
 
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
 from . import dictionary, multiscale, ops, optim, rbm, reference, stagewise
-from ._config import show_config
+from ._kernels import show_config, synchronize
+from ._utils.moved import keep_old_names as _keep_old_names
+
+if TYPE_CHECKING:
+    from . import estimators as estimators
+    from . import plot as plot
 
 __version__ = "0.1.0"
 __all__ = [
@@ -13,4 +22,15 @@ __all__ = [
     "reference",
     "show_config",
     "stagewise",
+    "synchronize",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    # They need optional extras, so they load on first use, and `import *` leaves them out.
+    if name in ("estimators", "plot"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+_keep_old_names(__name__)

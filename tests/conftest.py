@@ -1,17 +1,19 @@
 """The `device` fixture runs a test on every backend at hand."""
 
+import contextlib
 import os
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+import regdeep_native
 from regdeep_native import _C
-from regdeep_native.ops import _backend
+from regdeep_native._kernels import _backend
 
-from . import emulator
+from .emulator.device import emulated_gpu
 
-EMULATED = ["emulated", "emulated-reversed"]
+EMULATED = ["emulated", "emulated-shuffled"]
 GPU = ["cuda"] if _C.cuda_table and torch.cuda.is_available() else []
 BACKENDS = [*_backend.CPU_TABLES, *EMULATED, *GPU]
 
@@ -40,6 +42,8 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "hardware: too large for the emulator")
     config.addinivalue_line("markers", "gpu: needs a real GPU")
+    config.addinivalue_line("markers", "cuda: about the CUDA path alone, emulated or real")
+    config.addinivalue_line("markers", "once: too slow for every backend, so one of each device")
     config.addinivalue_line("markers", "small: quick enough to run under a sanitizer")
 
 
@@ -48,6 +52,10 @@ def pytest_generate_tests(metafunc):
         names = BACKENDS
         if metafunc.definition.get_closest_marker("hardware"):
             names = [BACKENDS[0], *GPU]
+        if metafunc.definition.get_closest_marker("once"):
+            names = [BACKENDS[0], EMULATED[1], *GPU]
+        if metafunc.definition.get_closest_marker("cuda"):
+            names = [EMULATED[1], *GPU]
         if metafunc.definition.get_closest_marker("gpu"):
             names = GPU or [pytest.param("cuda", marks=pytest.mark.skip(reason="no GPU"))]
         metafunc.parametrize("backend", names)
@@ -69,25 +77,20 @@ def _seed():
 
 
 @pytest.fixture
-def emulated(request, monkeypatch):
-    """Sends CPU tensors down the CUDA path, to the emulator."""
-    library = emulator.load(request.config.getoption("emulator"))
-    table = _backend.Backend(library.emulator_table(), 1, 0, 0)
-    monkeypatch.setattr(_backend, "select", lambda device: table)
-    library.emulator_reverse(False)
-    return library
-
-
-@pytest.fixture
 def device(backend, request, monkeypatch):
+    place = contextlib.nullcontext()
     if backend in EMULATED:
-        request.getfixturevalue("emulated").emulator_reverse(backend.endswith("reversed"))
+        # With one multiprocessor, every product takes the large tiles.
+        schedule, processors = ("shuffled", 132) if "shuffled" in backend else ("in order", 1)
+        place = emulated_gpu(schedule, request.config.getoption("emulator"), processors)
     elif backend != "cuda":
         monkeypatch.setattr(_backend, "cpu_isa", backend)
     # In this mode torch fills `empty` tensors with NaN, so an element that a kernel skips shows.
     torch._C._set_deterministic_algorithms(True, warn_only=True)
-    yield torch.device("cuda" if backend == "cuda" else "cpu")
-    torch._C._set_deterministic_algorithms(False)
+    with place:
+        yield torch.device("cpu" if backend in _backend.CPU_TABLES else "cuda")
+        torch._C._set_deterministic_algorithms(False)
+        regdeep_native.synchronize()  # no fault is left for the next test
 
 
 @pytest.fixture

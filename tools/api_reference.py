@@ -8,6 +8,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
+import regdeep_native
+
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "api.md"
 PACKAGES = ("ops", "optim", "multiscale", "stagewise", "rbm", "dictionary", "estimators", "plot")
 _SECTION = re.compile(
@@ -39,9 +43,18 @@ def _signature(function: Any) -> str:
     return str(inspect.Signature(bare))
 
 
-def _methods(kind: type, seen: set[Any]) -> Iterator[tuple[str, Any]]:
+def constructor(value: Any) -> Any:
+    """What takes the arguments of a public function or class."""
+    if not inspect.isclass(value):
+        return value
+    if value.__init__ is nn.Module.__init__:  # it takes none
+        return lambda: None
+    return value if issubclass(value, tuple) else value.__init__
+
+
+def methods(kind: Any, seen: set[Any]) -> Iterator[tuple[str, Any]]:
     """Our own documented methods, each under the first class that has it."""
-    for name in sorted(n for n in dir(kind) if not n.startswith("_")):
+    for name in sorted(n for n in dir(kind) if inspect.isclass(kind) and not n.startswith("_")):
         member = inspect.getattr_static(kind, name)
         # torch wraps an optimizer's step anew in each class.
         function = inspect.unwrap(getattr(member, "fget", member))
@@ -56,10 +69,11 @@ def render() -> str:
         "# API reference",
         "`python -m tools.api_reference` writes this page from the docstrings. A method that "
         "several classes share stands under the first of them. `regdeep_native.reference` has a "
-        "plain-PyTorch twin of every op, and of `SGD` and `AdamW`. `regdeep_native.show_config()` "
-        "prints the instruction set, the threads and the CUDA status.",
+        "plain-PyTorch twin of every op, and of `SGD` and `AdamW`. Defaults are in the signatures.",
         " · ".join(f"[{name}](#{name})" for name in PACKAGES),
     ]
+    for function in (regdeep_native.show_config, regdeep_native.synchronize):
+        parts += [f"### regdeep_native.{function.__name__}", _markdown(function)]
     seen: set[Any] = set()
     for name in PACKAGES:
         package = importlib.import_module(f"regdeep_native.{name}")
@@ -67,11 +81,10 @@ def render() -> str:
         # The class that the others' docstrings refer to comes first.
         for item in sorted(package.__all__, key=lambda item: item not in ("SGD", "RBM", "MOD")):
             value = getattr(package, item)
-            is_class = inspect.isclass(value)
-            call = item + _signature(value.__init__ if is_class else value)
+            call = item + _signature(constructor(value))
             call = textwrap.fill(call, 96, subsequent_indent="    ")
             parts += [f"### {name}.{item}", f"```text\n{call}\n```", _markdown(value)]
-            for method, function in _methods(value, seen) if is_class else ():
+            for method, function in methods(value, seen):
                 parts += [f"#### `{item}.{method}{_signature(function)}`", _markdown(function)]
     return "\n\n".join(parts) + "\n"
 

@@ -1,51 +1,136 @@
-"""Check the installed package: run every kernel, forward and backward, against its twin.
+"""Check the installed package: run each kernel once, on a few numbers, against its twin.
 
 It needs only the runtime dependencies, and is small enough for an emulated CPU.
 """
 
+import argparse
+import sys
+import traceback
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 import regdeep_native
 from regdeep_native import ops, optim, rbm, reference
 
-
-def bilateral(kernels: Any, x: torch.Tensor) -> Any:
-    images = x.view(1, 3, 10, 37).requires_grad_()
-    scales = kernels.bilateral_scale_space(images, 3, 2)
-    return scales, torch.autograd.grad(scales.square().sum(), images)
+# Each takes `ops` or `reference`, and (30, 37) values in [0, 1].
+Check = Callable[[Any, Tensor], Any]
 
 
-def gibbs(kernels: Any, x: torch.Tensor) -> Any:
-    model, seeded = (x - 0.5, x[0], x[:, 0]), torch.Generator().manual_seed(0)
-    return kernels.contrastive_divergence(x[:5].round(), *model, 3, generator=seeded)
+def _seeded() -> dict[str, Any]:
+    return {"generator": torch.Generator().manual_seed(0)}
 
 
-def sparse(kernels: Any, x: torch.Tensor) -> Any:
-    signals, atoms = x[:4] - 0.5, x[4:] - 0.5
-    return kernels.omp(signals, atoms, 3), kernels.lasso(signals, atoms, 0.3)
+def _model(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    return x - 0.5, x[0], x[:, 0]
 
 
-def sgd(kernels: Any, x: torch.Tensor) -> Any:
-    x.requires_grad_().grad = x.detach().cos()
-    (optim if kernels is ops else torch.optim).SGD([x], 0.1, 0.9).step()
-    return x
+def _bilateral(guided: bool = False, **options: Any) -> Check:
+    def check(kernels: Any, x: Tensor) -> Any:
+        images = x.view(1, 3, 10, 37).requires_grad_()
+        guide = images.flip(1) if guided else None
+        scales = kernels.bilateral_scale_space(images, 3, 2, 0.3, guide=guide, **options)
+        return scales, torch.autograd.grad(scales.square().sum(), images)
+
+    return check
 
 
-def main() -> None:
-    regdeep_native.show_config()
+def _wide_chain(kernels: Any, x: Tensor) -> Any:
+    """Too wide for one launch, so a GPU takes the tensor cores."""
+    weight, bias, _ = _model(x.repeat(1, 100))
+    return kernels.gibbs_sample(x[:2].repeat(1, 100), weight / 9, bias, x[:, 0], 3, **_seeded())
+
+
+def _gradient(kernels: Any, x: Tensor) -> Any:
+    if kernels is reference:
+        return kernels.contrastive_divergence(x, *_model(x), 2, **_seeded())[:3]
+    model = rbm.RBM(37, 30, device=x.device)
+    model.load_state_dict(dict(zip(dict(model.named_parameters()), _model(x), strict=True)))
+    model.fill_grad(x, 2, **_seeded())
+    return [parameter.grad for parameter in model.parameters()]
+
+
+def _training(kernels: Any, x: Tensor) -> Any:
+    """The twin is the CPU's trainer in float64, whose gradient the last check has."""
     torch.manual_seed(0)
-    x = torch.rand(30, 37)
-    checks: list[Callable[[Any, torch.Tensor], Any]] = [bilateral, gibbs, sparse, sgd]
-    for check in checks:
-        ours, twin = check(ops, x.clone()), check(reference, x.double())
-        torch.testing.assert_close(ours, twin, atol=1e-4, rtol=0, check_dtype=False)
-    errors = rbm.RBM(37, 20).fit(x[:6].round(), 100, 3, 0.2, progress=False).history
-    assert errors["reconstruction_error"][-1] < 0.7 * errors["reconstruction_error"][0]
-    print("Every kernel agrees with its twin.")
+    model = rbm.EigenRBM(x[:9].cpu() - 0.5, 20).to(x)
+    model.fit(x, 2, 8, 0.2, 1, True, momentum=0.5, center=True, progress=False, **_seeded())
+    return list(model.parameters())
+
+
+def _step(name: str, *options: float) -> Check:
+    def check(kernels: Any, x: Tensor) -> Any:
+        params = [row.clone().requires_grad_() for row in x]
+        kind = getattr(optim if kernels is ops else reference, name)
+        optimizer = kind(params, *options, pwd_beta=0.5, pwd_period=2)
+        for _ in range(3):
+            for param in params:
+                param.grad = param.detach().cos()
+            optimizer.step()
+        return params
+
+    return check
+
+
+def _refusal(kernels: Any, x: Tensor) -> Any:
+    try:
+        kernels.gibbs_sample(255 * x, *_model(x))
+        regdeep_native.synchronize()
+    except ValueError as error:
+        return "visible must lie in [0, 1]" in str(error)
+    return False
+
+
+CHECKS: dict[str, Check] = {
+    "bilateral": _bilateral(),
+    "bilateral-rgb": _bilateral(distance="l1", window="disc"),
+    "bilateral-guided": _bilateral(guided=True),
+    "sgd": _step("SGD", 0.1, 0.9),
+    "adamw": _step("AdamW", 0.1),
+    "draw-gaussian": lambda k, x: k.draw_units(x, "gaussian", **_seeded()),
+    "draw-categorical": lambda k, x: k.draw_units(x, "categorical", **_seeded()),
+    "gibbs": lambda k, x: k.gibbs_sample(x[:5], *_model(x), 3, **_seeded()),
+    "gibbs-wide": _wide_chain,
+    "divergence": lambda k, x: k.contrastive_divergence(x, *_model(x), chains=x[:5], **_seeded()),
+    "rbm-gradient": _gradient,
+    "rbm-training": _training,
+    "omp": lambda k, x: k.omp(x[:4] - 0.5, x[4:] - 0.5, 3),
+    "lasso": lambda k, x: k.lasso(x[:4] - 0.5, x[4:] - 0.5, 0.3),
+    "group-lasso": lambda k, x: k.group_lasso(x[:2] - 0.5, x[22:] - 0.5, 2, 0.3, tol=1e-6),
+    "bad-input": _refusal,
+}
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--skip", action="append", default=[], choices=CHECKS, metavar="NAME")
+    args = parser.parse_args(argv)
+    regdeep_native.show_config()
+    x, failed = torch.rand(30, 37, **_seeded()), []
+    for name in (name for name in CHECKS if name not in args.skip):
+        print(f"Running {name}", file=sys.stderr, flush=True)
+        try:
+            ours = CHECKS[name](ops, x.to(args.device, copy=True))
+            torch.testing.assert_close(
+                ours, CHECKS[name](reference, x.double()),
+                atol=1e-4, rtol=0, check_dtype=False, check_device=False,
+            )  # fmt: skip
+        except Exception:
+            traceback.print_exc()
+            failed.append(name)
+            if args.device == "cuda":
+                torch.cuda.synchronize()  # raises if the fault has ended the CUDA context
+    if failed:
+        sys.exit(f"FAILED: {', '.join(failed)}")
+    print(
+        "Every kernel that ran agrees with its twin."
+        if args.skip
+        else "Every kernel agrees with its twin."
+    )
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

@@ -1,116 +1,161 @@
-"""Build for this machine's GPU, test, sanitize and time the CUDA kernels, and write one report.
+"""Build for this machine's GPU, check and time the CUDA kernels, and write one report.
 
-It uses the torch, nvcc and build tools that are there, and no network. Wheels in build/wheels, such
-as kornia's, are installed beside the build.
+It needs nvcc, and no network. Each Python package that it names may be installed, or may be a wheel
+in build/wheels. The steps, the most telling first:
+
+  twins      each kernel once against its twin
+  timings    each benchmark row beside its eager peers
+  tests      the test suite, in parallel
+  compiled   the main rows beside torch.compile
+  memcheck   the small tests under compute-sanitizer, if it is on PATH or beside nvcc
+  racecheck  the same
 """
 
 import argparse
+import importlib.util
 import os
 import shutil
-import signal
-import subprocess
 import sys
-import time
 from pathlib import Path
 
-import torch
+from . import sanitize
+from .steps import Report
 
 ROOT = Path(__file__).resolve().parents[1]
 WORK = ROOT / "build" / "gpu-check"
-PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--show-capture=no", "--backend=cuda"]
+WHEELS = ROOT / "build" / "wheels"
+STEPS = ("twins", "timings", "tests", "compiled", "memcheck", "racecheck")
+# Module: distribution.
+_ALWAYS = {"torch": "torch", "numpy": "numpy", "tqdm": "tqdm", "pybind11": "pybind11"}
+_ALWAYS |= {"scikit_build_core": "scikit-build-core"}
+_TESTING = {"pytest": "pytest", "xdist": "pytest-xdist", "hypothesis": "hypothesis"}
+# An editable install would come before the build that is being checked.
+_SITE = """import sys
+sys.meta_path[:] = [f for f in sys.meta_path if "regdeep_native" not in type(f).__module__]
+"""
 
 
-class Report:
-    def __init__(self, path: Path, seconds: float) -> None:
-        self.path, self.deadline = path, time.monotonic() + seconds
-        self.results: dict[str, str] = {}
-        self.logs: list[str] = []
-
-    def run(self, name: str, command: list[str], share: float, **env: str) -> bool:
-        """Runs a step for at most `share` of the time that is left."""
-        print(f"{name} ...", flush=True)
-        began = time.monotonic()
-        env = {
-            **os.environ,
-            "PYTHONPATH": os.pathsep.join(sys.path),
-            "PYTHONUNBUFFERED": "1",
-            **env,
-        }
-        with subprocess.Popen(
-            command, cwd=WORK, env=env, text=True, start_new_session=True,
-            stdout=subprocess.PIPE, stderr=subprocess.STDOUT,
-        ) as process:  # fmt: skip
-            try:
-                output = process.communicate(timeout=share * (self.deadline - began))[0]
-                verdict = "FAILED" if process.returncode else "passed"
-            except subprocess.TimeoutExpired:
-                os.killpg(process.pid, signal.SIGKILL)
-                output, verdict = process.communicate()[0], "FAILED: out of time"
-        self.logs.append(f"## {name}\n\n```\n{output[-20_000:].strip()}\n```")
-        self.record(name, f"{verdict} ({time.monotonic() - began:.0f} s)")
-        return verdict == "passed"
-
-    def record(self, name: str, result: str) -> None:
-        print(f"{name}: {result}", flush=True)
-        self.results[name] = result
-        summary = "\n".join(f"- {step}: {text}" for step, text in self.results.items())
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        self.path.write_text("\n\n".join(["# GPU check", summary, *self.logs]) + "\n", "utf-8")
+def missing(steps: list[str], has_data: bool) -> list[str]:
+    """What the steps need and lack, so that it is known before any time is spent."""
+    needed = dict(_ALWAYS)
+    if {"tests", "memcheck", "racecheck"} & {*steps}:
+        needed |= _TESTING
+    if {"timings", "compiled"} & {*steps} and not has_data:
+        needed["sklearn"] = "scikit-learn (or --data)"
+    carried = {wheel.name.split("-")[0].lower().replace("_", "-") for wheel in WHEELS.glob("*.whl")}
+    return [
+        name
+        for module, name in needed.items()
+        if not importlib.util.find_spec(module) and name.split()[0] not in carried
+    ]
 
 
-def prepare() -> list[str]:
-    """Lays out the tests beside an install, away from the checkout. Returns the build command."""
+def prepare(capability: tuple[int, int] | None) -> list[str]:
+    """Lays out the tests beside an install, away from the checkout. Returns the build command.
+
+    Without a capability, it takes the build and the settings of `make build`.
+    """
     for folder in ("tests", "benchmarks", "examples", "tools", "docs"):
         shutil.rmtree(WORK / folder, ignore_errors=True)
         shutil.copytree(ROOT / folder, WORK / folder)
     shutil.copy(ROOT / "README.md", WORK)
     (WORK / "pytest.ini").write_text("[pytest]\ntestpaths = tests\n")
-    sys.path.insert(0, str(WORK / "site"))
-    major, minor = torch.cuda.get_device_capability()
+    (WORK / "site").mkdir(exist_ok=True)
+    (WORK / "site" / "sitecustomize.py").write_text(_SITE)
+    settings = [f"build-dir={ROOT / 'build' / 'dev'}"]
+    if capability:
+        settings = [f"build-dir={WORK / 'cmake'}", "cmake.define.REGDEEP_CUDA=ON"]
+        settings += ["cmake.define.REGDEEP_CUDA_ARCHITECTURES={}{}-real".format(*capability)]
     return [
         sys.executable, "-m", "pip", "install", "--no-index", "--no-deps", "--no-build-isolation",
-        "--upgrade", f"--target={WORK / 'site'}", f"--config-settings=build-dir={WORK / 'cmake'}",
-        "--config-settings=cmake.define.REGDEEP_CUDA=ON",
-        f"--config-settings=cmake.define.REGDEEP_CUDA_ARCHITECTURES={major}{minor}-real",
-        str(ROOT), *map(str, (ROOT / "build" / "wheels").glob("*.whl")),
+        "--upgrade", f"--target={WORK / 'site'}", *(f"--config-settings={s}" for s in settings),
+        str(ROOT), *map(str, WHEELS.glob("*.whl")),
     ]  # fmt: skip
 
 
+def run_steps(report: Report, steps: list[str], data: Path | None, rehearse: bool) -> None:
+    paths = [str(WORK / "site"), *filter(None, [os.environ.get("PYTHONPATH")])]
+    env = {"PYTHONPATH": os.pathsep.join(paths)}
+    module = [sys.executable, "-m"]
+    pytest = [*module, "pytest", "-q", "--tb=short", "--show-capture=no"]
+    pytest += ["--backend=emulated-shuffled" if rehearse else "--backend=cuda"]
+    workers = [f"-n{min(8, len(os.sched_getaffinity(0)))}", "--dist=worksteal"]
+    bench = ["benchmarks", "--device=cuda", *([f"--data={data.resolve()}"] if data else [])]
+    bench += ["--rounds=2", "--small"] if rehearse else ["--rounds=5"]
+    sanitizers = dict.fromkeys(("memcheck", "racecheck"), ([*pytest, "-m", "small"], env))
+    if rehearse:
+        from tests.emulator import library
+
+        # The emulator's stand-ins: AddressSanitizer, and blocks that are shuffled and interleaved.
+        few, plain = ["-k", "test_clamp"], f"--emulator={library.variant('plain')}"
+        env["REGDEEP_EMULATOR"] = str(library.variant("plain"))
+        asan = [f"--emulator={library.variant('asan')}", "--capture=no"]
+        sanitizers["memcheck"] = [*pytest, "-m", "small", *asan], env | sanitize.environment()
+        pytest, module = [*pytest, plain, *few], [*module, "tests.emulator"]
+        sanitizers["racecheck"] = [*pytest, "-m", "small"], env
+    else:
+        beside = Path(shutil.which("nvcc") or ".").resolve().parent
+        sanitizer = shutil.which("compute-sanitizer") or shutil.which(beside / "compute-sanitizer")
+        # Without torch's cache, each tensor is an allocation whose bounds the tool knows.
+        uncached = env | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+        options = ["--error-exitcode=1", "--target-processes=all", "--kernel-name=kns=regdeep"]
+        sanitizers = {
+            tool: ([str(sanitizer), f"--tool={tool}", *options, *command, *workers], uncached)
+            for tool, (command, _) in sanitizers.items()
+            if sanitizer
+        }
+
+    for step in steps:
+        # What is left is shared among the steps to come, with some to spare for this one.
+        share = min(1.0, 2 / (len(steps) - steps.index(step)))
+        if step == "twins":
+            report.run(step, [*module, "tools.check_install", "--device=cuda"], share, env, 60)
+        elif step == "timings":
+            report.run(step, [*module, *bench, "--no-compile"], share, env, 90)
+        elif step == "tests":
+            report.run(step, [*pytest, *workers], share, env | {"OMP_NUM_THREADS": "2"})
+        elif step == "compiled":
+            report.run(
+                step, [*module, *bench, "bilateral-256", "gibbs-100", "gibbs-4096"], share, env, 300
+            )
+        elif step in sanitizers:
+            report.run(step, sanitizers[step][0], share, sanitizers[step][1])
+        else:
+            report.record(step, "skipped: compute-sanitizer is not on PATH or beside nvcc")
+
+
 def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="make gpu-check", description=__doc__)
+    parser = argparse.ArgumentParser(
+        "make gpu-check", description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("steps", nargs="*", help="by default all; the build is kept between runs")
     parser.add_argument("--report", type=Path, default=ROOT / "out" / "gpu-check.md")
     parser.add_argument("--seconds", type=float, default=570, help="for all steps (default: 570)")
     parser.add_argument("--data", type=Path, metavar="DIR", help="MNIST, for the benchmarks")
+    parser.add_argument("--rehearse", action="store_true", help="on the emulator, at small sizes")
     args = parser.parse_args(argv)
-    if not torch.cuda.is_available():
-        parser.error(f"torch {torch.__version__} sees no GPU")
+    if unknown := [step for step in args.steps if step not in STEPS]:
+        parser.error(f"no step is called {unknown[0]!r}. The steps are {', '.join(STEPS)}")
+    steps = [step for step in STEPS if step in (args.steps or STEPS)]
+    if args.data and not args.data.is_dir():
+        parser.error(f"--data must be a folder, got {args.data}")
+    if lacking := missing(steps, bool(args.data)):
+        parser.error(f"these are neither installed nor in build/wheels: {', '.join(lacking)}")
 
-    report = Report(args.report, args.seconds)
-    report.record("Machine", f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
-    if report.run("Build", prepare(), 0.5):
-        report.run("Tests", PYTEST, 0.45)
-        sanitizer = shutil.which("compute-sanitizer")
-        for tool in ("memcheck", "racecheck"):
-            if sanitizer is None:
-                report.record(tool, "skipped: compute-sanitizer is not on PATH")
-                continue
-            command = [
-                sanitizer,
-                f"--tool={tool}",
-                "--error-exitcode=1",
-                "--kernel-name=kns=regdeep",
-            ]
-            # Without torch's cache, each tensor is an allocation whose bounds the tool knows.
-            report.run(
-                tool, [*command, *PYTEST, "-m", "small"], 0.25, PYTORCH_NO_CUDA_MEMORY_CACHING="1"
-            )
-        data = [f"--data={args.data.resolve()}"] if args.data else []
-        command = [sys.executable, "-m", "benchmarks", "--device=cuda", "--rounds=5", *data]
-        # The compiled peers come last: compiling takes longer than all the timing.
-        report.run("Benchmarks", [*command, "--no-compile"], 0.6)
-        report.run("Compiled peers", [*command, "bilateral-256", "gibbs-100", "gibbs-4096"], 1.0)
-    print(f"Wrote {args.report}")
-    if any("FAILED" in result for result in report.results.values()):
+    capability, machine = None, "the emulator"
+    if not args.rehearse:
+        import torch
+
+        if not torch.cuda.is_available():
+            parser.error(f"torch {torch.__version__} sees no GPU. Without one, pass --rehearse")
+        capability = torch.cuda.get_device_capability()
+        machine = f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
+    report = Report(args.report, WORK, args.seconds)
+    report.record("machine", machine)
+    if report.run("build", prepare(capability), 0.7):
+        run_steps(report, steps, args.data, args.rehearse)
+    print(f"\n{report.summary()}\nWrote {args.report}")
+    if report.failed:
         sys.exit(1)
 
 

@@ -1,64 +1,118 @@
-#include <array>
-
+#include "bilateral/args.h"
 #include "common/binding.h"
 
 namespace regdeep {
 namespace {
 
-// radius, disc, coupled channels, l1, border, fixed sigmas
-using Settings = std::tuple<std::array<int, 3>, bool, bool, bool, int, std::array<double, 4>>;
+// A filter's settings. Python keeps one for each set of arguments, so that a call converts none.
+class Window {
+ public:
+  // `radius` has two axes or three, and `sigmas` the range and then the same axes.
+  explicit Window(const py::kwargs& given) {
+    Fields fields(given);
+    const auto radius = fields["radius"].cast<py::tuple>();
+    const auto sigmas = fields["sigmas"].cast<py::tuple>();
+    axes_ = int(radius.size());
+    if (axes_ < 2 || axes_ > 3) throw py::value_error("radius must have two or three axes");
+    filter_.fixed_sigmas[0] = sigmas[0].cast<double>();
+    filter_.fixed_sigmas[1] = 1;
+    for (int axis = 0; axis < axes_; ++axis) {
+      filter_.radius[3 - axes_ + axis] = radius[axis].cast<int>();
+      filter_.fixed_sigmas[4 - axes_ + axis] = sigmas[1 + axis].cast<double>();
+    }
+    filter_.disc = fields.flag("disc");
+    filter_.l1 = fields.flag("l1");
+    filter_.border = fields.choice<Border>("border");
+    coupled_ = fields.flag("coupled");
+    fields.finish();
+  }
 
-// The last five dimensions of t.
-Image image(const Tensor& t) {
-  if (!t.given()) return {};
-  const int64_t* s = t.stride + t.ndim - 5;
-  return {t.data, t.dtype(), s[0], s[1], {s[2], s[3], s[4]}};
+  // The last dimensions of a tensor, as a volume.
+  Image image(const Tensor& t) const {
+    if (!t.given()) return {};
+    const int64_t* s = t.stride + t.ndim - 2 - axes_;
+    return {t.data, t.dtype, s[0], s[1], {axes_ == 3 ? s[2] : 0, s[axes_], s[axes_ + 1]}};
+  }
+
+  Filter filter(const Tensor& x, const Tensor& guide, const double* sigmas) const {
+    Filter f = filter_;
+    const bool coupled = coupled_ || (guide.given() && guide.size[1] == 1);
+    f.dtype = x.dtype;
+    f.samples = x.size[0];
+    f.groups = coupled ? 1 : x.size[1];
+    f.channels = coupled ? x.size[1] : 1;
+    f.guides = !guide.given() ? 0 : coupled ? guide.size[1] : 1;
+    f.size[0] = axes_ == 3 ? x.size[2] : 1;
+    f.size[1] = x.size[axes_];
+    f.size[2] = x.size[axes_ + 1];
+    f.sigmas = sigmas;
+    return f;
+  }
+
+ private:
+  Filter filter_ = {};
+  int axes_;
+  bool coupled_;
+};
+
+void plan(Call& call) {
+  const Window& window = call["window"].cast<const Window&>();
+  const Filter f = window.filter(call.tensor("x"), call.tensor("guide"), nullptr);
+  call.finish();
+  const BilateralPlan plan = call.kernels->bilateral_plan(f, call.context);
+  call.result = py::make_tuple(plan.iterations, plan.needs_shift, plan.partials, f.groups);
 }
 
-Filter filter(const Settings& settings, const Tensor& x, const Tensor& guide,
-              const Tensor& sigmas) {
-  const auto& [radius, disc, coupled, l1, border, fixed] = settings;
-  return {x.dtype(),
-          x.size[0],
-          coupled ? 1 : x.size[1],
-          coupled ? x.size[1] : 1,
-          !guide.given() ? 0
-          : coupled      ? guide.size[1]
-                         : 1,
-          {x.size[2], x.size[3], x.size[4]},
-          {radius[0], radius[1], radius[2]},
-          disc,
-          l1,
-          Border(border),
-          {fixed[0], fixed[1], fixed[2], fixed[3]},
-          sigmas.as<const double>()};
+// Reads what both passes take.
+template <class Args>
+const Window& read_inputs(Call& call, Args& args) {
+  const Window& window = call["window"].cast<const Window&>();
+  const Tensor x = call.tensor("x"), guide = call.tensor("guide");
+  args.filter = window.filter(x, guide, call.data<const double>("sigmas"));
+  args.input = window.image(x);
+  args.guide = window.image(guide);
+  return window;
+}
+
+void forward(Call& call) {
+  BilateralForward args = {};
+  const Window& window = read_inputs(call, args);
+  args.iterations = int(call.integer("iterations"));
+  args.keep = uint32_t(call.integer("keep"));
+  const Tensor output = call.tensor("output");
+  args.output = window.image(output);
+  args.slot_stride = output.given() ? output.stride[0] : 0;
+  args.carry = window.image(call.tensor("carry"));
+  args.shift = window.image(call.tensor("shift"));
+  args.normaliser = window.image(call.tensor("normaliser"));
+  call.run(&Kernels::bilateral_forward, args);
+}
+
+void backward(Call& call) {
+  BilateralBackward args = {};
+  const Window& window = read_inputs(call, args);
+  args.scaled = window.image(call.tensor("scaled"));
+  args.drift = window.image(call.tensor("drift"));
+  args.padded_input = window.image(call.tensor("padded_input"));
+  args.padded_guide = window.image(call.tensor("padded_guide"));
+  args.grad_input = window.image(call.tensor("grad_input"));
+  args.grad_guide = window.image(call.tensor("grad_guide"));
+  args.sigma_sums = call.data<double>("sigma_sums");
+  call.run(&Kernels::bilateral_backward, args);
 }
 
 }  // namespace
 
 void bind_bilateral(py::module_& module) {
-  module.def("bilateral_plan", [](Backend backend, Settings settings, Tensor x, Tensor guide) {
-    const BilateralPlan plan =
-        backend.kernels->bilateral_plan(filter(settings, x, guide, {}), backend.context);
-    return std::make_tuple(plan.iterations, plan.needs_shift, plan.partials);
-  });
-  module.def("bilateral_forward", [](Backend backend, Settings settings, Tensor x, Tensor guide,
-                                     Tensor sigmas, int iterations, uint32_t keep, Tensor output,
-                                     Tensor carry, Tensor shift, Tensor normaliser) {
-    backend.run(&Kernels::bilateral_forward,
-                {filter(settings, x, guide, sigmas), image(x), image(guide), iterations, keep,
-                 image(output), output.given() ? output.stride[0] : 0, image(carry), image(shift),
-                 image(normaliser)});
-  });
-  module.def("bilateral_backward",
-             [](Backend backend, Settings settings, Tensor x, Tensor guide, Tensor sigmas,
-                Tensor scaled, Tensor drift, Tensor padded_input, Tensor padded_guide,
-                Tensor grad_input, Tensor grad_guide, Tensor sigma_sums) {
-               backend.run(&Kernels::bilateral_backward,
-                           {filter(settings, x, guide, sigmas), image(x), image(guide),
-                            image(scaled), image(drift), image(padded_input), image(padded_guide),
-                            image(grad_input), image(grad_guide), sigma_sums.as<double>()});
-             });
+  py::enum_<Border>(module, "Border")
+      .value("reflect", Border::kReflect)
+      .value("replicate", Border::kReplicate)
+      .value("circular", Border::kCircular)
+      .value("constant", Border::kConstant);
+  py::class_<Window>(module, "Window").def(py::init<const py::kwargs&>());
+  define(module, "bilateral_plan", plan);
+  define(module, "bilateral_forward", forward);
+  define(module, "bilateral_backward", backward);
 }
 
 }  // namespace regdeep

@@ -1,6 +1,6 @@
 // The gradient of one iteration on a GPU. Each pixel gathers its own gradient and each block writes
 // its own sigma sums, so there are no atomics and every run gives the same bits.
-#include "bilateral/blocks.cuh"
+#include "bilateral/neighbours.cuh"
 
 namespace regdeep::cuda {
 namespace {
@@ -20,18 +20,17 @@ __global__ void __launch_bounds__(kBlockThreads, kMinBlocks<T, kChannels>)
   place.x -= f.radius[2];
   const Slopes<T> slopes = fixed.of_sample(f, place.sample);
   const int64_t n = kChannels ? kChannels : f.channels, guides = kChannels ? 0 : f.guides;
-  const int64_t count = guides ? guides : n;
-  const Source<T> values = {args.input, 0, slopes.unit, true}, scaled = {args.scaled, n, 1, false};
-  const Source<T> drift = {args.drift, 2 * n, slopes.unit, false};
-  const Source<T> guide = {guides ? args.guide : args.input, guides ? 2 * n + 1 : 0, slopes.unit,
-                           true};
+  const Source<T> values = {args.input, 0, n, slopes.unit, true};
+  const Source<T> scaled = {args.scaled, n, n, 1, false};
+  const Source<T> drift = {args.drift, 2 * n, 1, slopes.unit, false};
+  const Source<T> own_guide = {args.guide, 2 * n + 1, guides, slopes.unit, true};
+  const Source<T> guide = guides ? own_guide : values;
   T* const warp_sums = shared_memory<T>();
-  const Neighbours<T, kStaged> around(f, place, warp_sums + kWarpSums);
-  around.stage(values, n);
-  around.stage(scaled, n);
-  around.stage(drift, 1);
-  around.stage(guide, guides);
-  __syncthreads();  // the fields are staged
+  const Neighbours<T, kStaged, kChannels ? 2 * kChannels + 1 : 0, 4> around(f, place,
+                                                                            kWarpSums * sizeof(T));
+  around.stage([&](int i) {
+    return i == 0 ? values : i == 1 ? scaled : i == 2 ? drift : own_guide;
+  });
 
   T sigma_sums[4] = {};
   const int64_t y = padded.y + threadIdx.y, x = padded.x + threadIdx.x;
@@ -41,35 +40,43 @@ __global__ void __launch_bounds__(kBlockThreads, kMinBlocks<T, kChannels>)
     Sums<T, 0> guide_gradient(args.padded_guide,
                               args.padded_guide.offset(place.sample, place.group, padded.z, y, x),
                               guides);
-    around.each(slopes, [&](int dz, int dy, int dx, T log_space) {
-      T length;
-      const T squares = around.squared_distance(guide, count, slopes.range, dz, dy, dx, length);
-      const T weight = power_of_two(log_space - squares), far = kFar;
-      T rate = -around.read(drift, 0) - around.read(drift, 0, dz, dy, dx);
-      for (int64_t c = 0; c < n; ++c) {
-        const T theirs = around.read(scaled, c, dz, dy, dx);
-        rate += (around.read(values, c, dz, dy, dx) - around.read(values, c)) *
-                (around.read(scaled, c) - theirs);
-        gradient[c] += weight * theirs;
-      }
-      rate *= weight;
-      for (int64_t k = 0; k < count; ++k) {
-        const T d = around.read(guide, k, dz, dy, dx) - around.read(guide, k);
-        const T u = f.l1 ? (d > 0 ? length : d < 0 ? -length : 0) : d * slopes.range;
-        const T drawn = rate * greater(lesser(u, far), -far) * slopes.pull;
-        if (guides) {
-          guide_gradient[k] += drawn;
-        } else {
-          gradient[k] += drawn;
-        }
-      }
-      sigma_sums[0] += rate * lesser(squares, far * far);
-      sigma_sums[1] += rate * T(dz * dz);
-      sigma_sums[2] += rate * T(dy * dy);
-      sigma_sums[3] += rate * T(dx * dx);
-    });
+    T drawn[kChannels ? kChannels : 1] = {};  // toward the neighbours, before slopes.pull
+    around.template each<kChannels == 1>(
+        slopes, sigma_sums + 1, [&](auto tap, T log_space, bool l1) {
+          // The bound drops a NaN, but `scaled` has one wherever a weight had.
+          const auto bounded = [&](int64_t k) {
+            const T u = around.difference(guide, k, tap) * slopes.range;
+            return std::fmin(std::fmax(u, T(-kFar)), T(kFar));
+          };
+          T length = 0, squares = 0;
+          for (int64_t k = 0; k < guide.count; ++k) {
+            const T u = bounded(k);
+            length += std::abs(u);
+            squares = k == 0 ? u * u : squares + u * u;
+          }
+          if (l1) squares = length * length;
+          const T weight = power_of_two(log_space - squares);
+          T rate = -around.read(drift, 0) - around.read(drift, 0, tap);
+          for (int64_t c = 0; c < n; ++c) {
+            rate -= around.difference(values, c, tap) * around.difference(scaled, c, tap);
+            gradient[c] += weight * around.read(scaled, c, tap);
+          }
+          rate *= weight;
+          for (int64_t k = 0; k < guide.count; ++k) {
+            const T d = around.difference(guide, k, tap);
+            const T u = l1 ? (d > 0 ? length : d < 0 ? -length : 0) : bounded(k);
+            if constexpr (kChannels > 0) {
+              drawn[k] += rate * u;
+            } else {
+              (guides ? guide_gradient[k] : gradient[k]) += rate * u * slopes.pull;
+            }
+          }
+          sigma_sums[0] += rate * squares;
+          return rate;
+        });
     for (int c = 0; c < kChannels; ++c) {
-      static_cast<T*>(args.padded_input.data)[at + c * args.padded_input.channel] = gradient[c];
+      static_cast<T*>(args.padded_input.data)[at + c * args.padded_input.channel] =
+          gradient[c] + drawn[c] * slopes.pull;
     }
   }
 
@@ -116,13 +123,13 @@ void bilateral_backward(const BilateralBackward& args, const Context& context) {
   visit_math(f.dtype, [&](auto t) {
     using T = decltype(t);
     const Blocks padded = padded_blocks(f), plain(f.size[0], f.size[1], f.size[2], kBlockRows);
-    visit_variant<T>(f, 2 * f.channels + 1 + f.guides, kWarpSums * sizeof(T),
-                     [&](auto channels, auto staged, int64_t bytes) {
-                       launch(
-                           gather_gradient<T, decltype(channels)::value, decltype(staged)::value>,
+    const int64_t reserved = kWarpSums * sizeof(T), fields = 2 * f.channels + 1 + f.guides;
+    visit_variant(f, staged_bytes(f, reserved, 4, fields * sizeof(T)), reserved,
+                  [&](auto channels, auto staged, int64_t bytes) {
+                    launch(gather_gradient<T, decltype(channels)::value, decltype(staged)::value>,
                            f.planes() * padded.per_plane(), threads, bytes, context, args, padded,
                            Slopes<T>::fixed(f));
-                     });
+                  });
     const int64_t blocks = f.planes() * plain.per_plane();
     launch(fold_border<T>, blocks, threads, 0, context, f, plain, args.padded_input,
            args.grad_input, f.channels);

@@ -1,6 +1,6 @@
 // The forward pass on a GPU. Each pixel gathers its own window: the exponential is one instruction,
 // so sharing weights between pixels would cost more in traffic than it saves.
-#include "bilateral/blocks.cuh"
+#include "bilateral/neighbours.cuh"
 
 namespace regdeep::cuda {
 namespace {
@@ -24,18 +24,16 @@ __global__ void __launch_bounds__(kStripThreads, sizeof(T) == 4 ? 5 : 2)
   const Place place(f, blocks);
   const Slopes<T> slopes = fixed.of_sample(f, place.sample);
   const int ry = kRadius ? kRadius : f.radius[1], rx = kRadius ? kRadius : f.radius[2];
-  const int pitch = kWarp + 2 * rx, cells = (kWarp + 2 * ry) * pitch;
-  const int thread = threadIdx.y * kWarp + threadIdx.x, row = threadIdx.y * kStrip;
-  T* const tile = shared_memory<T>();
+  const Patch<kStripThreads> patch(f, place, kWarp, 0, ry, rx);
+  const int pitch = patch.pitch, row = threadIdx.y * kStrip;
+  int64_t* const starts = shared_memory<int64_t>();
+  T* const tile = reinterpret_cast<T*>(starts + patch.lines);
   T* const strip = tile + (ry + row) * pitch + rx + threadIdx.x;
 
+  patch.find_lines(args.input, true, starts);
+  __syncthreads();  // the lines are listed
   visit_stored<T>(args.input.data, args.input.dtype, [&](auto* data) {
-    data += args.input.offset(place.sample, place.group, place.z, 0, 0);
-    for (int i = thread; i < cells; i += kStripThreads) {
-      const int64_t y = f.source(1, place.y + i / pitch - ry);
-      const int64_t x = f.source(2, place.x + i % pitch - rx);
-      tile[i] = y < 0 || x < 0 ? 0 : slopes.unit * T(data[args.input.offset(0, 0, 0, y, x)]);
-    }
+    patch.copy(data, args.input.stride[2], starts, true, slopes.unit, tile, 1);
   });
 
   const int64_t top = place.y + row, left = place.x + threadIdx.x;
@@ -96,7 +94,7 @@ __global__ void __launch_bounds__(kStripThreads, sizeof(T) == 4 ? 5 : 2)
 #pragma unroll
     for (int i = 0; i < kStrip; ++i) strip[i * pitch] = centre[i];
     __syncthreads();  // the plane is new, and its border can follow
-    for (int i = thread; i < cells; i += kStripThreads) {
+    for (int i = patch.thread(); i < patch.lines * pitch; i += kStripThreads) {
       const int y = int(f.source(1, i / pitch - ry)), x = int(f.source(2, i % pitch - rx));
       const int from = (y + ry) * pitch + x + rx;
       if (y < 0 || x < 0) {
@@ -120,28 +118,28 @@ __global__ void __launch_bounds__(kBlockThreads, kMinBlocks<T, kChannels>)
   const Place place(f, blocks);
   const Slopes<T> slopes = fixed.of_sample(f, place.sample);
   const int64_t channels = kChannels ? kChannels : f.channels, guides = kChannels ? 0 : f.guides;
-  const Source<T> values = {args.input, 0, slopes.unit, true};
-  const Source<T> guide = {guides ? args.guide : args.input, guides ? channels : 0, slopes.unit,
-                           true};
-  const Neighbours<T, kStaged> around(f, place, shared_memory<T>());
-  around.stage(values, channels);
-  around.stage(guide, guides);
-  __syncthreads();  // the fields are staged
+  const Source<T> values = {args.input, 0, channels, slopes.unit, true};
+  const Source<T> own_guide = {args.guide, channels, guides, slopes.unit, true};
+  const Source<T> guide = guides ? own_guide : values;
+  const Neighbours<T, kStaged, kChannels, 2> around(f, place, 0);
+  around.stage([&](int i) { return i == 0 ? values : own_guide; });
 
   const int64_t y = place.y + threadIdx.y, x = place.x + threadIdx.x;
   if (y >= f.size[1] || x >= f.size[2]) return;
   Sums<T, kChannels> sums(args.shift, args.shift.offset(place.sample, place.group, place.z, y, x),
                           channels);
-  T total = 0;
-  around.each(slopes, [&](int dz, int dy, int dx, T log_space) {
-    T length;
-    const T weight =
-        power_of_two(log_space - around.squared_distance(guide, guides ? guides : channels,
-                                                         slopes.range, dz, dy, dx, length));
-    total += weight;
-    for (int64_t c = 0; c < channels; ++c) {
-      sums[c] += weight * (around.read(values, c, dz, dy, dx) - around.read(values, c));
+  T total = 0, unused[3] = {};
+  around.template each<kChannels == 1>(slopes, unused, [&](auto tap, T exponent, bool l1) {
+    T length = 0;
+    for (int64_t k = 0; k < guide.count; ++k) {
+      const T u = around.difference(guide, k, tap) * slopes.range;
+      if (l1) length += std::abs(u);
+      if (!l1) exponent -= u * u;
     }
+    const T weight = power_of_two(l1 ? exponent - length * length : exponent);
+    total += weight;
+    for (int64_t c = 0; c < channels; ++c) sums[c] += weight * around.difference(values, c, tap);
+    return T(0);
   });
   const auto put = [&](const Image& image, int64_t c, T value) {
     if (image.data)
@@ -160,7 +158,12 @@ __global__ void __launch_bounds__(kBlockThreads, kMinBlocks<T, kChannels>)
 
 int64_t strip_bytes(const Filter& f) {
   const int64_t element = f.dtype == DType::kFloat64 ? 8 : 4;
-  return (kWarp + 2 * f.radius[1]) * (kWarp + 2 * f.radius[2]) * element;
+  return (kWarp + 2 * f.radius[1]) * (8 + (kWarp + 2 * f.radius[2]) * element);
+}
+
+template <class T>
+int64_t general_bytes(const Filter& f) {
+  return staged_bytes(f, 0, 2, (f.channels + f.guides) * sizeof(T));
 }
 
 bool uses_strips(const Filter& f) {
@@ -191,8 +194,8 @@ void launch_strips(const BilateralForward& args, const Context& context) {
 BilateralPlan bilateral_plan(const Filter& f, const Context&) {
   const bool strips = uses_strips(f);
   const bool sums_in_memory = visit_math(f.dtype, [&](auto t) {
-    return visit_variant<decltype(t)>(f, f.channels + f.guides, 0,
-                                      [](auto channels, auto, int64_t) { return channels == 0; });
+    return visit_variant(f, general_bytes<decltype(t)>(f), 0,
+                         [](auto channels, auto, int64_t) { return channels == 0; });
   });
   return {strips && f.size[1] <= kWarp && f.size[2] <= kWarp ? 32 : 1, !strips && sums_in_memory,
           padded_blocks(f).per_plane()};
@@ -204,7 +207,7 @@ void bilateral_forward(const BilateralForward& args, const Context& context) {
     using T = decltype(t);
     if (uses_strips(f)) return launch_strips<T>(args, context);
     const Blocks blocks(f.size[0], f.size[1], f.size[2], kBlockRows);
-    visit_variant<T>(f, f.channels + f.guides, 0, [&](auto channels, auto staged, int64_t bytes) {
+    visit_variant(f, general_bytes<T>(f), 0, [&](auto channels, auto staged, int64_t bytes) {
       launch(general_forward<T, decltype(channels)::value, decltype(staged)::value>,
              f.planes() * blocks.per_plane(), dim3(kWarp, kBlockRows), bytes, context, args, blocks,
              Slopes<T>::fixed(f));

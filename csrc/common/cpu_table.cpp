@@ -3,8 +3,8 @@
 namespace regdeep::REGDEEP_ISA {
 
 REGDEEP_KERNELS(REGDEEP_DECLARE)
-void train_rbm(const RbmTraining&, const Context&);
-void correlate(const Correlate&, const Context&);
-const Kernels kernels = {REGDEEP_KERNELS(REGDEEP_ADDRESS) train_rbm, correlate};
+REGDEEP_CPU_KERNELS(REGDEEP_DECLARE)
+const Kernels kernels = {REGDEEP_KERNELS(REGDEEP_ADDRESS) REGDEEP_CPU_KERNELS(REGDEEP_ADDRESS)
+                             REGDEEP_CUDA_KERNELS(REGDEEP_ABSENT)};
 
 }  // namespace regdeep::REGDEEP_ISA

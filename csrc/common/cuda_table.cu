@@ -5,7 +5,9 @@
 namespace regdeep::cuda {
 
 REGDEEP_KERNELS(REGDEEP_DECLARE)
-const Kernels kernels = {REGDEEP_KERNELS(REGDEEP_ADDRESS) nullptr, nullptr};
+REGDEEP_CUDA_KERNELS(REGDEEP_DECLARE)
+const Kernels kernels = {REGDEEP_KERNELS(REGDEEP_ADDRESS) REGDEEP_CPU_KERNELS(REGDEEP_ABSENT)
+                             REGDEEP_CUDA_KERNELS(REGDEEP_ADDRESS)};
 const int runtime_version = CUDART_VERSION;
 
 }  // namespace regdeep::cuda

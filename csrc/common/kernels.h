@@ -1,17 +1,14 @@
 // The table of kernels that each instruction set, CUDA, and the tests' CUDA emulator fill in.
 #pragma once
 
-#include "bilateral/args.h"
-#include "gibbs/args.h"
-#include "pwd/args.h"
-#include "sparse/args.h"
+#include "common/portable.h"
 
 namespace regdeep {
 
 // Where a call runs: on a number of CPU threads, or on a stream of a CUDA device.
 struct Context {
-  int threads;
-  int device;
+  int threads;  // on a GPU, its multiprocessors
+  int device;   // -1 on the CPU
   void* stream;
 };
 
@@ -22,20 +19,30 @@ struct Context {
   X(void, bilateral_backward, BilateralBackward) \
   X(void, gibbs_chain, GibbsChain)               \
   X(void, gibbs_draw, GibbsDraw)                 \
+  X(void, train_rbm, RbmTraining)                \
   X(void, sparse_code, SparseCode)               \
   X(void, optimizer_step, OptimizerStep)
 
-struct Kernels {
-#define REGDEEP_MEMBER(Result, name, Args) Result (*name)(const Args&, const Context&);
-  REGDEEP_KERNELS(REGDEEP_MEMBER)
-#undef REGDEEP_MEMBER
-  // CPU only. A GPU takes the same steps with cuBLAS products, and gibbs_draw between them.
-  void (*train_rbm)(const RbmTraining&, const Context&);
-  void (*correlate)(const Correlate&, const Context&);
-};
+// Steps of an op that the other device leaves to torch, or has no need of.
+#define REGDEEP_CPU_KERNELS(X) X(void, correlate, Correlate)
+#define REGDEEP_CUDA_KERNELS(X)        \
+  X(void, screen, Screen)              \
+  X(void, split_weights, SplitWeights) \
+  X(void, divergence, Divergence)
 
 #define REGDEEP_DECLARE(Result, name, Args) Result name(const Args&, const Context&);
 #define REGDEEP_ADDRESS(Result, name, Args) &name,
+#define REGDEEP_ABSENT(Result, name, Args) nullptr,
+
+// Each kernel's args.h defines its structs.
+struct BilateralPlan;
+struct Kernels {
+#define REGDEEP_MEMBER(Result, name, Args) Result (*name)(const struct Args&, const Context&);
+  REGDEEP_KERNELS(REGDEEP_MEMBER)
+  REGDEEP_CPU_KERNELS(REGDEEP_MEMBER)
+  REGDEEP_CUDA_KERNELS(REGDEEP_MEMBER)
+#undef REGDEEP_MEMBER
+};
 
 namespace baseline {
 extern const Kernels kernels;

@@ -10,23 +10,33 @@
 #include "common/kernels.h"
 
 // Every kernel takes its shared memory from here, so that the emulator can poison and bound it.
-extern __shared__ double regdeep_shared_memory[];
+extern __shared__ __align__(16) double regdeep_shared_memory[];
 
 namespace regdeep::cuda {
 
 constexpr int kWarp = 32;
 constexpr unsigned kWholeWarp = 0xffffffff;
-// What a block may use on every GPU without opting in.
-constexpr int64_t kSharedBytes = 48 * 1024;
 
 inline void check(cudaError_t status) {
   if (status == cudaSuccess) return;
   cudaGetLastError();
   std::string message = std::string("CUDA error: ") + cudaGetErrorString(status) + ".";
-  if (status == cudaErrorInsufficientDriver) {
-    message += " regdeep_native was built with CUDA " + std::to_string(CUDART_VERSION / 1000) +
-               ". Update the NVIDIA driver, or build regdeep_native again with an nvcc no newer "
-               "than the CUDA version that nvidia-smi shows.";
+  if (status == cudaErrorInsufficientDriver || status == cudaErrorUnsupportedPtxVersion) {
+    int driver = 0;
+    cudaDriverGetVersion(&driver);
+    const auto name = [](int v) {
+      return "CUDA " + std::to_string(v / 1000) + "." + std::to_string(v % 1000 / 10);
+    };
+    // Compiled kernels run on any driver of their major version. PTX needs one as new as its nvcc.
+    const std::string needed = status == cudaErrorUnsupportedPtxVersion
+                                   ? "one that supports " + name(CUDART_VERSION)
+                               : CUDART_VERSION >= 13000 ? "version 580 or later"
+                                                         : "version 525 or later";
+    message += " regdeep_native was built with " + name(CUDART_VERSION) +
+               ", and this machine has " +
+               (driver ? "a driver for " + name(driver) : "no NVIDIA driver") +
+               ". Update the NVIDIA driver to " + needed +
+               ", or build regdeep_native again with an nvcc no newer than the driver.";
   } else if (status == cudaErrorNoKernelImageForDevice) {
     message +=
         " regdeep_native was not built for this GPU. Install it again with "
@@ -67,9 +77,35 @@ void launch(void (*kernel)(Params...), int64_t blocks, dim3 threads, int64_t sha
 }
 
 template <class T>
-__device__ __forceinline__ T* shared_memory() {
-  return reinterpret_cast<T*>(regdeep_shared_memory);
+__device__ __forceinline__ T* shared_memory(int64_t byte = 0) {
+  return reinterpret_cast<T*>(reinterpret_cast<char*>(regdeep_shared_memory) + byte);
 }
+
+// kCount elements that move in 16-byte accesses. ptxas may split a plain copy into smaller ones,
+// but not these intrinsics, whose cache policies are the default ones.
+template <class T, int kCount>
+struct alignas(16) Pack {
+  static constexpr int kWords = sizeof(T) * kCount / 16;
+  T at[kCount];
+
+  __device__ __forceinline__ void load(const void* array, int64_t i) {
+    const auto* from = reinterpret_cast<const uint4*>(static_cast<const T*>(array) + i);
+#pragma unroll
+    for (int w = 0; w < kWords; ++w) {
+      const uint4 word = __ldca(from + w);
+      memcpy(static_cast<void*>(at + w * (kCount / kWords)), &word, 16);
+    }
+  }
+  __device__ __forceinline__ void store(void* array, int64_t i) const {
+    auto* to = reinterpret_cast<uint4*>(static_cast<T*>(array) + i);
+#pragma unroll
+    for (int w = 0; w < kWords; ++w) {
+      uint4 word;
+      memcpy(&word, at + w * (kCount / kWords), 16);
+      __stwb(to + w, word);
+    }
+  }
+};
 
 // One instruction of the special function unit in float, within 2 units in the last place.
 __device__ __forceinline__ float power_of_two(float t) {

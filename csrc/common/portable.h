@@ -20,6 +20,8 @@ using std::uint32_t;
 using std::uint64_t;
 
 constexpr double kLog2E = 1.4426950408889634, kPi = 3.141592653589793;
+// The shared memory that a block may use on every GPU without opting in.
+constexpr int64_t kSharedBytes = 48 * 1024;
 
 template <class To, class From>
 REGDEEP_INLINE To bit_cast(const From& from) {

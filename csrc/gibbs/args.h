@@ -1,7 +1,7 @@
 // Arguments of sampling and training in an RBM. Every matrix is contiguous.
 #pragma once
 
-#include "common/dtype.h"
+#include "common/fault.h"
 
 namespace regdeep {
 
@@ -46,8 +46,7 @@ struct Clamp {
 struct GibbsChain {
   DType dtype;
   int64_t chains, visibles, hiddens;
-  const void* weight;      // (hiddens, visibles)
-  const void* transposed;  // (visibles, hiddens); the CPU packs its own
+  const void* weight;  // (hiddens, visibles)
   const void *visible_bias, *hidden_bias;
   Clamp clamp;
   const uint64_t* key;
@@ -56,6 +55,18 @@ struct GibbsChain {
   void* hidden;   // (chains, hiddens): the state that drew `visible`
   // p(h | v) before the first step and after the last, each (chains, hiddens) or null.
   void *first_probability, *last_probability;
+  void* workspace;  // on a GPU, a ChainRoom
+};
+
+// For the tensor cores, a weight is split into kTerms bfloat16 terms, and a binary state is written
+// as many times. A row holds one run of term_pitch(units) values for each, padded with zeros.
+constexpr int kTerms = 3;
+REGDEEP_INLINE int64_t term_pitch(int64_t units) { return round_up(units, 8); }
+
+struct SplitWeights {
+  int64_t hiddens, visibles;
+  const float* weight;
+  BFloat16 *up, *down;  // a row for each hidden unit, and one for each visible unit
 };
 
 // Adds the bias to a layer's input, and draws the layer.
@@ -64,10 +75,14 @@ struct GibbsDraw {
   Units kind;
   int64_t chains, units;
   const void *input, *bias;  // the bias may be null
+  int64_t bias_stride;       // on a GPU, `units` if each chain has its own bias
   Clamp clamp;
   const uint64_t* key;
   uint32_t half_step, update;
-  void *state, *probability;  // on a GPU, of binary units, either may be null; else only `state`
+  void* state;
+  // Only for binary units on a GPU, where any of the three results may be null.
+  void* probability;
+  BFloat16* terms;
 };
 
 // Contrastive divergence on consecutive batches. The weights act on features: the visible units, or
@@ -91,6 +106,16 @@ struct RbmTraining {
   uint32_t first_update, steps;
   double lr[3];
   double momentum, weight_decay, offset_rate, sparsity_target, sparsity_cost;
+  void* workspace;  // on a GPU, a TrainingRoom
+};
+
+// One batch of binary units that changes no parameter. The velocities get the gradients of the
+// negative log-likelihood.
+struct Divergence {
+  RbmTraining training;
+  const void* start;  // (chain_count, visibles), or null for chains that start at the data
+  void* end;          // the chains' last visible states
+  Fault data_fault, start_fault;
 };
 
 }  // namespace regdeep

@@ -1,7 +1,7 @@
-#include <array>
-
 #include "common/binding.h"
 #include "common/philox.h"
+#include "gibbs/args.h"
+#include "gibbs/rooms.h"
 
 namespace regdeep {
 namespace {
@@ -10,70 +10,143 @@ Clamp clamp(const Tensor& mask) {
   return {mask.as<const std::uint8_t>(), mask.ndim == 2 ? mask.size[1] : 0};
 }
 
-using Kind = std::pair<int, int64_t>;
-Units units(Kind kind) { return {Family(kind.first), kind.second}; }
+Units units(Call& call) { return {call.choice<Family>("family"), call.integer("categories")}; }
 
-void train_rbm(Backend backend, Kind kind, Tensor basis, std::array<Tensor, 3> model,
-               std::array<Tensor, 3> velocity, std::array<Tensor, 2> offsets, Tensor chains,
-               Tensor data, Tensor index, Tensor row_weights, int64_t batch, Tensor key,
-               uint32_t first_update, uint32_t steps, std::array<double, 3> lr,
-               std::array<double, 5> options) {
-  const int64_t rows = (index.given() ? index : data).size[0];
-  backend.run(&Kernels::train_rbm, {data.dtype(),
-                                    units(kind),
-                                    data.size[1],
-                                    model[0].size[1],
-                                    model[0].size[0],
-                                    basis.data,
-                                    model[0].data,
-                                    model[1].data,
-                                    model[2].data,
-                                    {velocity[0].data, velocity[1].data, velocity[2].data},
-                                    offsets[0].data,
-                                    offsets[1].data,
-                                    chains.data,
-                                    chains.given() ? chains.size[0] : 0,
-                                    data.data,
-                                    index.as<const int64_t>(),
-                                    row_weights.data,
-                                    rows,
-                                    lesser(batch, rows),
-                                    key.as<const uint64_t>(),
-                                    first_update,
-                                    steps,
-                                    {lr[0], lr[1], lr[2]},
-                                    options[0],
-                                    options[1],
-                                    options[2],
-                                    options[3],
-                                    options[4]});
+void gibbs_chain(Call& call) {
+  const Tensor weight = call.tensor("weight"), visible = call.tensor("visible");
+  GibbsChain args = {};
+  args.dtype = weight.dtype;
+  args.chains = visible.size[0];
+  args.visibles = weight.size[1];
+  args.hiddens = weight.size[0];
+  args.weight = weight.data;
+  args.visible_bias = call.data("visible_bias");
+  args.hidden_bias = call.data("hidden_bias");
+  args.clamp = clamp(call.tensor("clamp"));
+  args.key = call.data<const uint64_t>("key");
+  args.first_step = uint32_t(call.integer("first_step"));
+  args.steps = uint32_t(call.integer("steps"));
+  args.visible = visible.data;
+  args.hidden = call.data("hidden");
+  args.first_probability = call.data("first_probability");
+  args.last_probability = call.data("last_probability");
+  if (call.on_gpu()) args.workspace = call.workspace("weight", ChainRoom(args).elements());
+  call.run(&Kernels::gibbs_chain, args);
+}
+
+void gibbs_draw(Call& call) {
+  const Tensor input = call.tensor("input"), bias = call.tensor("bias");
+  GibbsDraw args = {};
+  args.dtype = input.dtype;
+  args.kind = units(call);
+  args.chains = input.size[0];
+  args.units = input.size[1];
+  args.input = input.data;
+  args.bias = bias.data;
+  args.bias_stride = bias.ndim == 2 ? args.units : 0;
+  args.clamp = clamp(call.tensor("clamp"));
+  args.key = call.data<const uint64_t>("key");
+  args.half_step = uint32_t(call.integer("half_step"));
+  args.update = uint32_t(call.integer("update"));
+  args.state = call.data("state");
+  args.probability = call.data("probability");
+  args.terms = call.data<BFloat16>("terms");
+  call.run(&Kernels::gibbs_draw, args);
+}
+
+void split_weights(Call& call) {
+  const Tensor weight = call.tensor("weight");
+  SplitWeights args = {};
+  args.hiddens = weight.size[0];
+  args.visibles = weight.size[1];
+  args.weight = weight.as<const float>();
+  args.up = call.data<BFloat16>("up");
+  args.down = call.data<BFloat16>("down");
+  call.run(&Kernels::split_weights, args);
+}
+
+// What training and `divergence` share: the model, the data, and where the gradients go.
+RbmTraining model_and_data(Call& call) {
+  const Tensor weight = call.tensor("weight"), data = call.tensor("data");
+  RbmTraining args = {};
+  args.dtype = data.dtype;
+  args.visibles = data.size[1];
+  args.features = weight.size[1];
+  args.hiddens = weight.size[0];
+  args.weight = weight.data;
+  args.visible_bias = call.data("visible_bias");
+  args.hidden_bias = call.data("hidden_bias");
+  args.velocity[0] = call.data("weight_velocity");
+  args.velocity[1] = call.data("visible_velocity");
+  args.velocity[2] = call.data("hidden_velocity");
+  args.data = data.data;
+  args.rows = args.batch = data.size[0];
+  args.key = call.data<const uint64_t>("key");
+  args.steps = uint32_t(call.integer("steps"));
+  return args;
+}
+
+void train_rbm(Call& call) {
+  RbmTraining args = model_and_data(call);
+  const Tensor chains = call.tensor("chains"), index = call.tensor("index");
+  args.kind = units(call);
+  args.basis = call.data("basis");
+  args.feature_offset = call.data("feature_offset");
+  args.hidden_offset = call.data("hidden_offset");
+  args.chains = chains.data;
+  args.chain_count = chains.given() ? chains.size[0] : 0;
+  args.index = index.as<const int64_t>();
+  args.row_weights = call.data("row_weights");
+  if (index.given()) args.rows = index.size[0];
+  args.batch = lesser(call.integer("batch"), args.rows);
+  args.first_update = uint32_t(call.integer("first_update"));
+  args.lr[0] = call.real("weight_lr");
+  args.lr[1] = call.real("visible_lr");
+  args.lr[2] = call.real("hidden_lr");
+  args.momentum = call.real("momentum");
+  args.weight_decay = call.real("weight_decay");
+  args.offset_rate = call.real("offset_rate");
+  args.sparsity_target = call.real("sparsity_target");
+  args.sparsity_cost = call.real("sparsity_cost");
+  if (call.on_gpu()) args.workspace = call.workspace("weight", TrainingRoom(args).elements);
+  call.run(&Kernels::train_rbm, args);
+}
+
+void divergence(Call& call) {
+  Divergence args = {};
+  args.training = model_and_data(call);
+  args.training.kind = {Family::kBernoulli, 1};
+  const Tensor start = call.tensor("start");
+  args.training.chain_count = start.given() ? start.size[0] : 0;
+  args.start = start.data;
+  args.end = call.data("end");
+  args.data_fault = call.fault("data_fault");
+  args.start_fault = call.fault("start_fault");
+  args.training.workspace = call.workspace("weight", TrainingRoom(args.training).elements);
+  call.run(&Kernels::divergence, args);
 }
 
 }  // namespace
 
 void bind_gibbs(py::module_& module) {
-  module.def("gibbs_chain",
-             [](Backend backend, Tensor weight, Tensor transposed, Tensor visible_bias,
-                Tensor hidden_bias, Tensor mask, Tensor key, uint32_t first_step, uint32_t steps,
-                Tensor visible, Tensor hidden, Tensor first_probability, Tensor last_probability) {
-               backend.run(&Kernels::gibbs_chain,
-                           {weight.dtype(), visible.size[0], weight.size[1], weight.size[0],
-                            weight.data, transposed.data, visible_bias.data, hidden_bias.data,
-                            clamp(mask), key.as<const uint64_t>(), first_step, steps, visible.data,
-                            hidden.data, first_probability.data, last_probability.data});
-             });
-  module.def("gibbs_draw", [](Backend backend, Kind kind, Tensor input, Tensor bias, Tensor mask,
-                              Tensor key, uint32_t half_step, uint32_t update, Tensor state,
-                              Tensor probability) {
-    backend.run(&Kernels::gibbs_draw, {input.dtype(), units(kind), input.size[0], input.size[1],
-                                       input.data, bias.data, clamp(mask), key.as<const uint64_t>(),
-                                       half_step, update, state.data, probability.data});
+  py::enum_<Family>(module, "Family")
+      .value("bernoulli", Family::kBernoulli)
+      .value("gaussian", Family::kGaussian)
+      .value("categorical", Family::kCategorical);
+  define(module, "gibbs_chain", gibbs_chain);
+  define(module, "gibbs_draw", gibbs_draw);
+  define(module, "split_weights", split_weights);
+  define(module, "train_rbm", train_rbm);
+  define(module, "divergence", divergence);
+  module.def("chain_fits", [](int64_t visibles, int64_t hiddens, int64_t element_bytes) {
+    return ChainRoom(visibles, hiddens, element_bytes).fits();
   });
-  module.def("train_rbm", train_rbm);
-  module.def("philox", [](std::array<uint32_t, 4> counter, uint64_t key) {
-    uint32_t words[4] = {counter[0], counter[1], counter[2], counter[3]};
+  module.def("terms_width", [](int64_t units) { return kTerms * term_pitch(units); });
+  module.def("philox", [](const py::tuple& counter, uint64_t key) {
+    uint32_t words[4];
+    for (int i = 0; i < 4; ++i) words[i] = counter[i].cast<uint32_t>();
     philox(words, key);
-    return std::make_tuple(words[0], words[1], words[2], words[3]);
+    return py::make_tuple(words[0], words[1], words[2], words[3]);
   });
 }
 

@@ -1,4 +1,4 @@
-// Trains an RBM on many batches in one parallel region. `rbm/_learner.py` has the same steps in
+// Trains an RBM on many batches in one parallel region. `rbm/_update.py` has the same steps in
 // Python.
 //
 // A thread owns whole panels of hidden units, whose weights then never leave its cache. Sums across

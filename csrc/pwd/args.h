@@ -1,7 +1,9 @@
 // Arguments of one optimizer step over many tensors, and how the work is cut into chunks.
 #pragma once
 
-#include "common/dtype.h"
+#include <cstddef>
+
+#include "common/fault.h"
 
 namespace regdeep {
 
@@ -55,20 +57,33 @@ struct OptimizerStep {
   int64_t* clock;  // updates applied so far, then a counter of finished CUDA blocks
   bool advance;    // false when a later call finishes this update
   Scalar grad_scale, found_inf;
-  void* workspace;  // CUDA: room for the groups and the tensors
+  Fault lr_fault;   // CUDA, if an lr is in the device's memory: a bad one stops the step
+  void* workspace;  // CUDA: room for the groups and the tensors, beyond kLongWords
 };
+
+// A GPU gets the tensors' records and then the groups, as one table of 64-bit words. A launch's
+// parameters may total 32,764 bytes, but it copies all that it declares, so there are two sizes.
+constexpr int kShortWords = 448, kLongWords = 4064;
+
+REGDEEP_INLINE constexpr int64_t record_words(Rule rule) {
+  return (rule == Rule::kAdamW ? sizeof(StepTensor) : offsetof(StepTensor, second)) / 8;
+}
+inline int64_t table_words(const OptimizerStep& step) {
+  return step.tensor_count * record_words(step.rule) + step.group_count * sizeof(StepGroup) / 8;
+}
 
 // Numbers the tensors' chunks. They are small enough that a small model fills a GPU, and grow with
 // the model so that their number stays far below 2^31.
 inline void assign_chunks(StepTensor* tensors, OptimizerStep& step) {
   int64_t total = 0;
   for (int64_t t = 0; t < step.tensor_count; ++t) total += tensors[t].size;
-  step.chunk_size = 1024;
-  while (step.chunk_size * 16384 < total) step.chunk_size *= 2;
+  int bits = 10;
+  while (int64_t(16384) << bits < total) ++bits;
+  step.chunk_size = int64_t(1) << bits;
   step.chunk_count = 0;
   for (int64_t t = 0; t < step.tensor_count; ++t) {
     tensors[t].first_chunk = uint32_t(step.chunk_count);
-    step.chunk_count += ceil_div(tensors[t].size, step.chunk_size);
+    step.chunk_count += (tensors[t].size + step.chunk_size - 1) >> bits;
   }
 }
 

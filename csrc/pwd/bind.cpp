@@ -2,8 +2,10 @@
 // step.
 #include <algorithm>
 #include <cmath>
+#include <vector>
 
 #include "common/binding.h"
+#include "pwd/args.h"
 
 namespace regdeep {
 namespace {
@@ -26,43 +28,109 @@ bool is_dense(const Tensor& t) {
   return true;
 }
 
+int64_t element_bytes(DType dtype) {
+  return dtype == DType::kFloat32 ? 4 : dtype == DType::kFloat64 || dtype == DType::kInt64 ? 8 : 2;
+}
+
+// Finds states in an optimizer's dict. A tensor's hash is a Python call, but the dict is usually in
+// the order of the parameters.
+class StateFinder {
+ public:
+  // The state of `param` if it is next in the dict, and otherwise null.
+  py::handle next(py::handle states, py::handle param) {
+    PyObject *owner, *state;
+    Py_ssize_t after = place_;
+    if (!PyDict_Next(states.ptr(), &after, &owner, &state) || owner != param.ptr()) return nullptr;
+    place_ = after;
+    return state;
+  }
+
+ private:
+  Py_ssize_t place_ = 0;
+};
+
 class TableBuilder {
  public:
   TableBuilder(Rule rule, const Tensor& clock) : rule_(rule), clock_(clock) {}
 
   std::vector<StepGroup> groups;
   std::vector<StepTensor> tensors;
-  py::list written;
+  std::vector<py::handle> written;
 
   Scalar scalar(py::handle value, double absent) const {
     if (value.is_none()) return {absent, nullptr, false};
     if (PyFloat_Check(value.ptr())) return {value.cast<double>(), nullptr, false};
     const Tensor t = read(value);
-    if (t.numel() != 1 || (t.dtype() != DType::kFloat32 && t.dtype() != DType::kFloat64))
+    if (t.numel() != 1 || (t.dtype != DType::kFloat32 && t.dtype != DType::kFloat64))
       throw Misfit();
-    return {0, t.data, t.dtype() == DType::kFloat64};
+    return {0, t.data, t.dtype == DType::kFloat64};
   }
 
-  // The fields of ops._step.Group, in order.
-  void add_group(const py::tuple& group) {
-    const auto [lr, weight_decay, momentum, gain, beta2, eps, nesterov, maximize, amsgrad, beta,
-                period, decays_frozen] =
-        group[3]
-            .cast<std::tuple<py::object, double, double, double, double, double, bool, bool, bool,
-                             double, int64_t, bool>>();
-    if (period < 1 || groups.size() >= 1 << 24) throw Misfit();
-    const py::list params = group[0], grads = group[1], states = group[2];
-    if (grads.size() != params.size() || states.size() != params.size()) throw Misfit();
-    for (size_t i = 0; i < params.size(); ++i) {
-      const py::handle param = PyList_GET_ITEM(params.ptr(), i),
-                       grad = PyList_GET_ITEM(grads.ptr(), i);
-      if (grad.is_none() &&
-          (beta == 1 || !(decays_frozen || param.attr("requires_grad").cast<bool>())))
-        continue;
-      add_tensor(param, grad, PyList_GET_ITEM(states.ptr(), i), momentum != 0, amsgrad);
+  // `group` is a _kernels.Group.
+  void add_group(Fields group) {
+    Fields settings(group["settings"]);
+    StepGroup g = {};
+    g.lr = scalar(settings["lr"], 0);
+    g.weight_decay = settings.real("weight_decay");
+    g.momentum = settings.real("momentum");
+    g.gain = settings.real("gain");
+    g.beta2 = settings.real("beta2");
+    g.eps = settings.real("eps");
+    g.nesterov = settings.flag("nesterov");
+    g.maximize = settings.flag("maximize");
+    const bool amsgrad = settings.flag("amsgrad");
+    g.pwd_beta = settings.real("beta");
+    g.pwd_period = settings.integer("period");
+    const bool decays_frozen = settings.flag("decays_frozen");
+    settings.finish();
+    g.log_momentum = std::log(g.momentum);
+    g.log_beta2 = std::log(g.beta2);
+
+    const py::list params = group["params"].cast<py::object>();
+    const py::handle grads = group["grads"], states = group["states"];
+    const bool by_param = PyDict_Check(states.ptr());
+    const auto fits = [&](py::handle list) {
+      return PyList_Check(list.ptr()) && py::len(list) == params.size();
+    };
+    if (g.pwd_period < 1 || groups.size() >= 1 << 24 || !(grads.is_none() || fits(grads)) ||
+        !(by_param || fits(states)))
+      throw Misfit();
+    if (groups.empty()) tensors.reserve(params.size()), extents_.reserve(params.size());
+    // A model's tensors do not fit the cache, so a few are asked for before any of them is read.
+    Member members[16];
+    for (size_t i = 0; i < params.size();) {
+      size_t count = 0;
+      for (; count < std::size(members) && i < params.size(); ++i) {
+        Member& m = members[count] = {};
+        m.param = PyList_GET_ITEM(params.ptr(), i);
+        if (i + 4 < params.size()) {
+          __builtin_prefetch(PyList_GET_ITEM(params.ptr(), i + 4));
+          Handle(PyList_GET_ITEM(params.ptr(), i + 2)).prefetch();
+        }
+        m.grad = grads.is_none() ? Handle::gradient(m.param, m.owner)
+                                 : Handle(PyList_GET_ITEM(grads.ptr(), i));
+        py::handle state =
+            by_param ? finder_.next(states, m.param) : PyList_GET_ITEM(states.ptr(), i);
+        if (!m.grad &&
+            (g.pwd_beta == 1 || !(decays_frozen || m.param.attr("requires_grad").cast<bool>())))
+          continue;
+        if (!state) state = PyDict_GetItem(states.ptr(), m.param.ptr());
+        __builtin_prefetch((m.state = state).ptr());
+        m.grad.prefetch();
+        ++count;
+      }
+      const auto each = [&](auto visit) { std::for_each_n(members, count, visit); };
+      each([&](Member& m) { find_state(m); });
+      each([](const Member& m) {
+        for (const Handle state : {m.step, m.first, m.second}) state.prefetch();
+        Handle(m.param).prefetch_storage(), m.grad.prefetch_storage();
+      });
+      each([](const Member& m) {
+        for (const Handle state : {m.step, m.first, m.second}) state.prefetch_storage();
+      });
+      each([&](const Member& m) { add_tensor(m, g.momentum != 0, amsgrad); });
     }
-    groups.push_back({scalar(lr, 0), weight_decay, momentum, gain, beta2, eps, std::log(momentum),
-                      std::log(beta2), beta, period, nesterov, maximize});
+    groups.push_back(g);
   }
 
   // Threads would race on parameters that share memory.
@@ -74,24 +142,17 @@ class TableBuilder {
   }
 
  private:
-  Tensor read(py::handle object) const {
-    if (!object || object.is_none()) throw Misfit();
+  Tensor read(Handle object) const {
     Tensor t;
-    try {
-      t = Tensor(object);
-    } catch (const std::exception&) {
-      throw Misfit();
-    }
-    if (t.device_type != clock_.device_type || t.device_index != clock_.device_index)
-      throw Misfit();
-    if (t.dtype() == DType::kOther) throw Misfit();
-    if (reinterpret_cast<std::uintptr_t>(t.data) & (t.type_bits / 8 - 1)) throw Misfit();
+    if (!t.read(object) || t.dtype == DType::kOther || t.dtype == DType::kUInt8) throw Misfit();
+    if (t.device != clock_.device) throw Misfit();
+    if (reinterpret_cast<std::uintptr_t>(t.data) & (element_bytes(t.dtype) - 1)) throw Misfit();
     return t;
   }
 
-  void* like(const Tensor& param, py::handle object, DType dtype) const {
+  void* like(const Tensor& param, Handle object, DType dtype) const {
     const Tensor t = read(object);
-    if (t.dtype() != dtype || t.ndim != param.ndim) throw Misfit();
+    if (t.dtype != dtype || t.ndim != param.ndim) throw Misfit();
     for (int d = 0; d < t.ndim; ++d) {
       if (t.size[d] != param.size[d] || (t.size[d] > 1 && t.stride[d] != param.stride[d]))
         throw Misfit();
@@ -99,44 +160,67 @@ class TableBuilder {
     return t.data;
   }
 
-  void add_tensor(py::handle param, py::handle grad, py::handle state, bool momentum,
-                  bool amsgrad) {
-    const Tensor p = read(param);
-    const DType dtype = p.dtype(), math = dtype == DType::kFloat64 ? dtype : DType::kFloat32;
-    if (dtype == DType::kUInt8 || dtype == DType::kInt64) throw Misfit();
-    if (p.numel() == 0) return;
-    if (!is_dense(p)) throw Misfit();
-    const auto entry = [&](const py::str& key) -> py::handle {
-      return PyDict_Check(state.ptr()) ? PyDict_GetItem(state.ptr(), key.ptr()) : nullptr;
-    };
+  // The tensors of one parameter. Those that its state lacks are null.
+  struct Member {
+    py::handle param;
+    Handle grad;
+    py::object owner;
+    py::handle state, step, first, second, peak, residual;
+  };
 
-    StepTensor t = {};
-    t.size = p.numel();
+  void find_state(Member& m) const {
+    if (!m.state || !PyDict_Check(m.state.ptr())) return;
+    const py::str& first = rule_ == Rule::kDecay ? keys_.anchor
+                           : rule_ == Rule::kSgd ? keys_.buffer
+                                                 : keys_.mean;
+    const std::pair<PyObject*, py::handle*> places[] = {{keys_.step.ptr(), &m.step},
+                                                        {first.ptr(), &m.first},
+                                                        {keys_.square.ptr(), &m.second},
+                                                        {keys_.peak.ptr(), &m.peak},
+                                                        {keys_.residual.ptr(), &m.residual}};
+    // A key is one of our interned strings, unless it came from a file.
+    Py_ssize_t left = PyDict_GET_SIZE(m.state.ptr()), at = 0;
+    PyObject *key, *value;
+    for (Py_ssize_t n = left; n > 0 && PyDict_Next(m.state.ptr(), &at, &key, &value); --n) {
+      __builtin_prefetch(value);
+      for (const auto& [name, place] : places) {
+        if (key == name) *place = value, --left;
+      }
+    }
+    if (left == 0) return;
+    for (const auto& [name, place] : places) *place = PyDict_GetItem(m.state.ptr(), name);
+  }
+
+  void add_tensor(const Member& m, bool momentum, bool amsgrad) {
+    const Tensor p = read(m.param);
+    const DType dtype = p.dtype, math = dtype == DType::kFloat64 ? dtype : DType::kFloat32;
+    if (dtype == DType::kInt64) throw Misfit();
+    const int64_t size = p.numel();
+    if (size == 0) return;
+    if (!is_dense(p)) throw Misfit();
+
+    StepTensor& t = tensors.emplace_back();
+    t.size = size;
     t.group = groups.size();
     t.dtype = dtype;
     t.param = p.data;
-    if (dtype != math) t.residual = static_cast<float*>(like(p, entry(keys_.residual), math));
+    if (dtype != math) t.residual = static_cast<float*>(like(p, m.residual, math));
     if (rule_ == Rule::kDecay) {
-      if (entry(keys_.anchor)) t.first = like(p, entry(keys_.anchor), math);
-    } else if (!grad.is_none()) {
-      t.grad = like(p, grad, dtype);
-      if (rule_ == Rule::kAdamW) {
-        t.first = like(p, entry(keys_.mean), math);
-        t.second = like(p, entry(keys_.square), math);
-        if (amsgrad) t.peak = like(p, entry(keys_.peak), math);
-      } else if (momentum) {
-        t.first = like(p, entry(keys_.buffer), math);
-      }
+      if (m.first) t.first = like(p, m.first, math);
+    } else if (m.grad) {
+      t.grad = like(p, m.grad, dtype);
+      if (rule_ == Rule::kAdamW || momentum) t.first = like(p, m.first, math);
+      if (rule_ == Rule::kAdamW) t.second = like(p, m.second, math);
+      if (rule_ == Rule::kAdamW && amsgrad) t.peak = like(p, m.peak, math);
       if (t.first) {
-        const Tensor step = read(entry(keys_.step));
-        if (step.dtype() != DType::kInt64 || step.numel() != 1) throw Misfit();
+        const Tensor step = read(m.step);
+        if (step.dtype != DType::kInt64 || step.numel() != 1) throw Misfit();
         t.step = step.as<int64_t>();
       }
     }
-    tensors.push_back(t);
-    written.append(param);
+    written.push_back(m.param);
     const auto start = reinterpret_cast<std::uintptr_t>(p.data);
-    extents_.emplace_back(start, start + t.size * (p.type_bits / 8));
+    extents_.emplace_back(start, start + t.size * element_bytes(dtype));
   }
 
   struct Keys {
@@ -152,43 +236,47 @@ class TableBuilder {
   const Rule rule_;
   const Tensor clock_;
   const Keys keys_;
+  StateFinder finder_;
   std::vector<std::pair<std::uintptr_t, std::uintptr_t>> extents_;
 };
 
-// Returns the parameters that it may have written, or None, with nothing changed, for a misfit.
-py::object optimizer_step(Backend backend, int rule, const py::list& groups, Tensor clock,
-                          bool advance, py::handle grad_scale, py::handle found_inf,
-                          Tensor workspace) {
-  TableBuilder table(Rule(rule), clock);
+// Returns True, or None, with nothing changed, for a misfit.
+void optimizer_step(Call& call) {
   OptimizerStep step = {};
+  step.rule = call.choice<Rule>("rule");
+  Tensor clock;
+  if (!clock.read(call["clock"]) || clock.dtype != DType::kInt64 || clock.ndim != 1 ||
+      clock.size[0] != 2 || clock.stride[0] != 1)
+    return;
+  TableBuilder table(step.rule, clock);
   try {
-    if (clock.dtype() != DType::kInt64 || clock.ndim != 1 || clock.size[0] != 2 ||
-        clock.stride[0] != 1)
-      throw Misfit();
-    for (py::handle group : groups) table.add_group(group.cast<py::tuple>());
+    for (py::handle group : call["groups"]) table.add_group(Fields(group));
     table.refuse_overlap();
-    step.grad_scale = table.scalar(grad_scale, 1);
-    step.found_inf = table.scalar(found_inf, 0);
+    step.grad_scale = table.scalar(call["grad_scale"], 1);
+    step.found_inf = table.scalar(call["found_inf"], 0);
   } catch (const Misfit&) {
-    return py::none();
+    return;
   }
-  step.rule = Rule(rule);
   step.groups = table.groups.data();
   step.tensors = table.tensors.data();
   step.group_count = table.groups.size();
   step.tensor_count = table.tensors.size();
   step.clock = clock.as<int64_t>();
-  step.advance = advance;
-  step.workspace = workspace.data;
+  step.advance = call.flag("advance");
+  step.lr_fault = call.fault("lr_fault");
+  if (call.on_gpu() && table_words(step) > kLongWords) {
+    step.workspace = call.workspace("clock", table_words(step));
+  }
   assign_chunks(table.tensors.data(), step);
-  backend.run(&Kernels::optimizer_step, step);
-  return std::move(table.written);
+  increment_versions(table.written);
+  call.run(&Kernels::optimizer_step, step);
+  call.result = py::bool_(true);
 }
 
 // (tensor, begin, end) of every chunk, for tensors of these sizes.
-py::list step_chunks(const std::vector<int64_t>& sizes) {
+py::list step_chunks(const py::list& sizes) {
   std::vector<StepTensor> tensors(sizes.size());
-  for (size_t t = 0; t < sizes.size(); ++t) tensors[t].size = sizes[t];
+  for (size_t t = 0; t < sizes.size(); ++t) tensors[t].size = sizes[t].cast<int64_t>();
   OptimizerStep step = {};
   step.tensor_count = sizes.size();
   assign_chunks(tensors.data(), step);
@@ -204,9 +292,12 @@ py::list step_chunks(const std::vector<int64_t>& sizes) {
 }  // namespace
 
 void bind_pwd(py::module_& module) {
-  module.def("optimizer_step", optimizer_step);
+  py::enum_<Rule>(module, "Rule")
+      .value("decay", Rule::kDecay)
+      .value("sgd", Rule::kSgd)
+      .value("adamw", Rule::kAdamW);
+  define(module, "optimizer_step", optimizer_step);
   module.def("step_chunks", step_chunks);
-  module.attr("step_record_bytes") = std::max(sizeof(StepTensor), sizeof(StepGroup));
 }
 
 }  // namespace regdeep

@@ -1,8 +1,8 @@
 """Dictionary learning, and deep networks made of it (Singhal, Singh and Majumdar)."""
 
+from ._classifiers import LCKSVD, Ridge
 from ._classwise import FDDL, ClassShared, LowRankShared
 from ._conv import Convolutional
-from ._final import LCKSVD, Ridge
 from ._layer import Layer
 from ._logistic import Logistic
 from ._network import DeepDictionary

@@ -5,26 +5,26 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from .._checks import integer, number
-from ..ops._coder import GROUP_LASSO, LASSO, Coder
-from ._job import Job
+from .._kernels import Coder, Solver
+from .._utils.checks import integer, number
 from ._layer import Learned
+from ._samples import Samples
 from ._updates import Statistics, Worst, descend, squares
 
 # Singular values are smoothed by this much in the nuclear norm.
 _SMOOTHING = 0.01
 
 
-def allot(job: Job, n_atoms: int, shared: int = 0) -> Tensor:
+def allot(samples: Samples, n_atoms: int, shared: int = 0) -> Tensor:
     """Each atom's class, in even runs. Shared atoms come last, and have the class −1."""
     own = n_atoms - shared
-    if own < job.classes:
+    if own < samples.classes:
         raise ValueError(
-            f"n_atoms must be at least {job.classes + shared}, for one atom in each of "
-            f"{job.classes} classes, got {n_atoms}."
+            f"n_atoms must be at least {samples.classes + shared}, for one atom in each of "
+            f"{samples.classes} classes, got {n_atoms}."
         )
-    owners = torch.cat([torch.arange(own) * job.classes // own, torch.full((shared,), -1)])
-    return owners.to(job.device)
+    owners = torch.cat([torch.arange(own) * samples.classes // own, torch.full((shared,), -1)])
+    return owners.to(samples.device)
 
 
 class _Classwise(Learned):
@@ -36,15 +36,15 @@ class _Classwise(Learned):
         self.alpha, self.positive = number("alpha", alpha), bool(positive)
 
     def _coder(self, atoms: Tensor) -> Coder:
-        return Coder(atoms, LASSO, alpha=self.alpha, positive=self.positive)
+        return Coder(atoms, Solver.lasso, alpha=self.alpha, positive=self.positive)
 
-    def _start(self, job: Job, shared: int) -> tuple[Tensor, Tensor, list[Job]]:
+    def _start(self, samples: Samples, shared: int) -> tuple[Tensor, Tensor, list[Samples]]:
         owners, parts = (
-            allot(job, self.n_atoms, shared),
-            list(map(job.of_class, range(job.classes))),
+            allot(samples, self.n_atoms, shared),
+            list(map(samples.of_class, range(samples.classes))),
         )
         atoms = [part.draw(int((owners == c).sum())) for c, part in enumerate(parts)]
-        return torch.cat([*atoms, job.draw(shared)]), owners, parts
+        return torch.cat([*atoms, samples.draw(shared)]), owners, parts
 
     def _mend(self, atoms: Tensor, owners: Tensor, gram: Tensor, worst: list[Worst]) -> None:
         for c, samples in enumerate(worst):
@@ -60,7 +60,12 @@ class FDDL(_Classwise):
         ½‖x − zD‖² + ½‖x − z_c D_c‖² + ½ Σ_{j≠c} ‖z_j D_j‖² + alpha‖z‖₁
         + (fisher / 2) (within-class scatter − between-class scatter + ‖z‖²)
 
-    The other arguments and the attributes are those of `MOD`, with `owners`: each atom's class.
+    The attributes are those of `MOD`, with `owners`, (n_atoms,): each atom's class.
+
+    Args:
+        n_atoms, positive, iterations: As in `MOD`.
+        alpha: The penalty on the ℓ1 norm of a code.
+        fisher: The weight of the Fisher criterion.
 
     Example:
         >>> x, labels = torch.rand(60, 8), torch.arange(60) % 3
@@ -80,21 +85,26 @@ class FDDL(_Classwise):
         super().__init__(n_atoms, alpha, positive, iterations)
         self.fisher = number("fisher", fisher)
 
-    def _learn(self, job: Job) -> dict[str, Tensor]:
-        atoms, owners, parts = self._start(job, 0)
+    def _learn(self, samples: Samples) -> dict[str, Tensor]:
+        atoms, owners, parts = self._start(samples, 0)
         blocks, costs = owners[:, None] == owners, []
-        shares = atoms.new_tensor([part.count / job.count for part in parts])
-        means, codes = atoms.new_zeros((job.classes, len(atoms))), dict[tuple[int, int], Tensor]()
-        for done in job.rounds(self.iterations):
+        shares = atoms.new_tensor([part.count / samples.count for part in parts])
+        means, codes = (
+            atoms.new_zeros((samples.classes, len(atoms))),
+            dict[tuple[int, int], Tensor](),
+        )
+        for done in samples.rounds(self.iterations):
             # The Fisher term ties the codes together. It is bounded above by its tangent at the
             # last codes plus a multiple of ‖z‖², which each sample can minimise alone.
             overlaps = atoms @ atoms.T * blocks
             extra = overlaps + 3 * self.fisher * torch.eye(len(atoms)).to(atoms)
-            coder = Coder(atoms, LASSO, alpha=self.alpha, positive=self.positive, extra=extra)
+            coder = Coder(
+                atoms, Solver.lasso, alpha=self.alpha, positive=self.positive, extra=extra
+            )
             drifts, means = 2 * means - shares @ means, torch.zeros_like(means)
             sums, worst = (
-                Statistics(job, len(atoms)),
-                [Worst(job, len(atoms) // len(parts)) for _ in parts],
+                Statistics(samples, len(atoms)),
+                [Worst(samples, len(atoms) // len(parts)) for _ in parts],
             )
             for c, part in enumerate(parts):
                 own = owners == c
@@ -127,10 +137,13 @@ class ClassShared(_Classwise):
         ½‖x − zD‖² + ½‖x − z_c D_c − z_s D_s‖² + alpha‖z‖₁
 
     Its mean over samples is joined by  (incoherence / 2K) Σ_{i≠j} ‖D_i D_jᵀ‖²  over pairs of
-    classes, with K atoms in all. The other arguments and the attributes are those of `FDDL`.
+    classes, with K atoms in all. The attributes are those of `FDDL`.
 
     Args:
+        n_atoms, positive, iterations: As in `MOD`.
         shared: How many of the atoms are shared; by default a tenth. Their owner is −1.
+        alpha: The penalty on the ℓ1 norm of a code.
+        incoherence: The weight of the overlap between the atoms of different classes.
 
     Example:
         >>> x, labels = torch.rand(60, 8), torch.arange(60) % 3
@@ -156,16 +169,16 @@ class ClassShared(_Classwise):
         self.incoherence = number("incoherence", incoherence)
 
     def _training_coder(self, atoms: Tensor, owners: Tensor, extra: Tensor) -> Coder:
-        return Coder(atoms, LASSO, alpha=self.alpha, positive=self.positive, extra=extra)
+        return Coder(atoms, Solver.lasso, alpha=self.alpha, positive=self.positive, extra=extra)
 
     def _penalty(self, z: Tensor, owners: Tensor) -> Tensor:
         return self.alpha * z.abs().sum()
 
-    def _learn(self, job: Job) -> dict[str, Tensor]:
-        (atoms, owners, parts), costs = self._start(job, self.shared), []
-        for done in job.rounds(self.iterations):
-            sums, overlaps = Statistics(job, len(atoms)), atoms @ atoms.T
-            worst = [Worst(job, len(atoms) // len(parts)) for _ in parts]
+    def _learn(self, samples: Samples) -> dict[str, Tensor]:
+        (atoms, owners, parts), costs = self._start(samples, self.shared), []
+        for done in samples.rounds(self.iterations):
+            sums, overlaps = Statistics(samples, len(atoms)), atoms @ atoms.T
+            worst = [Worst(samples, len(atoms) // len(parts)) for _ in parts]
             for c, part in enumerate(parts):
                 allowed = (owners == c) | (owners < 0)
                 coder = self._training_coder(atoms, owners, overlaps * allowed * allowed[:, None])
@@ -218,6 +231,11 @@ class LowRankShared(ClassShared):
     whole gains  (rank_penalty / K) Σ_c ‖D_c‖_*. This is our reading of the paper's reference 19,
     which we could not obtain.
 
+    Args:
+        n_atoms, shared, alpha, incoherence, positive, iterations: As in `ClassShared`.
+        group_alpha: The penalty on the length of each class's part of a code.
+        rank_penalty: The weight of the nuclear norms ‖D_c‖_*.
+
     Example:
         >>> x, labels = torch.rand(60, 8), torch.arange(60) % 3
         >>> LowRankShared(9).fit(x, labels, progress=False).encode(x).shape
@@ -258,7 +276,7 @@ class LowRankShared(ClassShared):
     ) -> Coder:
         return Coder(
             atoms,
-            GROUP_LASSO,
+            Solver.group_lasso,
             alpha=self.alpha,
             positive=self.positive,
             extra=extra,

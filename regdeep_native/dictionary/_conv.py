@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._checks import check_finite, choice, integer, number, same_device
-from .._rows import Rows
-from ..ops._coder import LASSO, Coder
-from ._job import Job
+from .._kernels import Coder, Solver
+from .._utils.checks import check_finite, choice, integer, number, same_device
+from .._utils.patches import contrasts, whitening_matrix, windows
+from .._utils.rows import Rows
 from ._layer import Learned, by_chunks
+from ._samples import Samples
 from ._unsupervised import MOD
 
 
@@ -23,6 +24,7 @@ class Convolutional(Learned):
     scale.
 
     Args:
+        n_atoms, iterations: As in `MOD`.
         patch: The side of a patch.
         grid: The number of cells along each side.
         alpha: The lasso's penalty. Whitened patches have a mean square length of 1.
@@ -61,7 +63,11 @@ class Convolutional(Learned):
         self.patches = integer("patches", patches, 1)
 
     def encode(self, x: Any) -> Tensor:
-        """(rows, grid² · n_atoms) features. Images may have another size than in training."""
+        """The features, (N, grid² · n_atoms).
+
+        Args:
+            x: (N, C, H, W) or (N, H, W) images, which may have another size than in training.
+        """
         atoms, rows = self._atoms(), Rows("x", x)
         if isinstance(x, Tensor):
             same_device("x", x, "the layer", atoms)
@@ -71,17 +77,17 @@ class Convolutional(Learned):
 
         def features(chunk: Tensor) -> Tensor:
             check_finite("x", images := chunk.to(atoms).reshape(len(chunk), *shape))
-            windows = self._windows(images)
-            z = code(_contrasts(windows.flatten(0, 2).flatten(1), self.floor) @ whitening)
-            bands = down @ z.unflatten(0, windows.shape[:3]).flatten(2)
+            places = windows(images, self.patch)
+            z = code(contrasts(places.flatten(0, 2).flatten(1), self.floor) @ whitening)
+            bands = down @ z.unflatten(0, places.shape[:3]).flatten(2)
             return (across @ bands.unflatten(2, (-1, len(atoms)))).sqrt().flatten(1)
 
         per_image = shape[1] * shape[2] * max(len(atoms), len(whitening))
-        return by_chunks(rows, max(1, 2**21 // per_image), features)
+        return by_chunks(rows, max(1, 2**21 // per_image), features, atoms.device)
 
     def _coder(self, atoms: Tensor) -> Callable[[Tensor], Tensor]:
         if self.encoder == "lasso":
-            return Coder(atoms, LASSO, alpha=self.alpha, positive=True)
+            return Coder(atoms, Solver.lasso, alpha=self.alpha, positive=True)
         return lambda x: (x @ atoms.T).sub_(self.alpha).relu_()
 
     def _image_shape(self, shape: tuple[int, ...], channels: int | None = None) -> tuple[int, ...]:
@@ -94,30 +100,25 @@ class Convolutional(Learned):
             )
         return full
 
-    def _windows(self, images: Tensor) -> Tensor:
-        """A view, (N, rows, columns, C, patch, patch)."""
-        return images.unfold(2, self.patch, 1).unfold(3, self.patch, 1).movedim(1, 3)
-
-    def _learn(self, job: Job) -> dict[str, Tensor]:
-        shape, drawn = self._image_shape(job.shape), []
-        for index, x in job.chunks():
-            windows = self._windows(x.unflatten(1, shape))
-            count = -(-self.patches * len(index) // job.count)
-            at = (torch.randint(n, (count,), generator=job.generator) for n in windows.shape[:3])
-            drawn.append(windows[tuple(at)].flatten(1))
+    def _learn(self, samples: Samples) -> dict[str, Tensor]:
+        shape, drawn = self._image_shape(samples.shape), []
+        for index, x in samples.chunks():
+            places = windows(x.unflatten(1, shape), self.patch)
+            count = -(-self.patches * len(index) // samples.count)
+            at = (torch.randint(n, (count,), generator=samples.generator) for n in places.shape[:3])
+            drawn.append(places[tuple(at)].flatten(1))
         patches = torch.cat(drawn)
         variance = patches.var(1)
         if not variance.any():
             raise ValueError("x must have some contrast, but every patch drawn from it is flat.")
         # Contrast far below the typical one is mostly noise, and is not raised to full size.
         floor = 0.1 * variance.mean()
-        patches = _contrasts(patches[variance > 0], floor)
-        values, vectors = torch.linalg.eigh((patches.T @ patches).double())
+        patches = contrasts(patches[variance > 0], floor)
         # Whitening is partial: a full one raises noise, which costs accuracy.
-        whitening = ((vectors * (values + values.mean()).rsqrt()) @ vectors.T).to(patches)
+        whitening = whitening_matrix(patches)
         whitening /= (patches @ whitening).square().sum(1).mean().sqrt()
         layer = MOD(self.n_atoms, alpha=self.alpha, positive=True, iterations=self.iterations)
-        layer.fit(patches @ whitening, generator=job.generator, progress=job.progress)
+        layer.fit(patches @ whitening, generator=samples.generator, progress=samples.progress)
         atoms = layer.atoms.view(-1, shape[0], self.patch, self.patch)
         return {
             "atoms": atoms,
@@ -132,8 +133,3 @@ def _tents(places: int, cells: int) -> Tensor:
     at, centres = ((torch.arange(n, dtype=torch.float64) + 0.5) / n for n in (places, cells))
     weights = (1 - cells * (at - centres[:, None]).abs()).relu()
     return weights / weights.sum(1, keepdim=True)
-
-
-def _contrasts(patches: Tensor, floor: Tensor) -> Tensor:
-    centred = patches - patches.mean(1, keepdim=True)
-    return centred * (centred.square().mean(1, keepdim=True) + floor).rsqrt()

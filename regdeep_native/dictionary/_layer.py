@@ -6,12 +6,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from .._checks import integer, math_dtype, number, same_device
-from .._rows import Rows
-from .._sparse_args import MAX_ATOMS
-from .._stored import Stored
-from ..ops._coder import LASSO, OMP, Coder
-from ._job import Job
+from .._args.sparse import MAX_ATOMS
+from .._kernels import Coder, Solver
+from .._utils.checks import integer, math_dtype, number, same_device
+from .._utils.devices import full_precision
+from .._utils.rows import Rows
+from .._utils.stored import Stored
+from ._samples import Samples
 
 _Self = TypeVar("_Self", bound="Learned")
 
@@ -37,11 +38,24 @@ class Layer(nn.Module):
     raw_input = False
 
     def fit(self, x: Any, labels: Any = None, **options: Any) -> "Layer":
-        """Learn from rows `x` and their class numbers. `options` has `generator` and `progress`."""
+        """Learn from samples.
+
+        Args:
+            x: (rows, ...) samples.
+            labels: (rows,) class numbers.
+            options: `generator` and `progress`, and `group` if the network's `fit` was given one.
+
+        Returns:
+            The layer itself.
+        """
         raise NotImplementedError
 
     def encode(self, x: Any) -> Tensor:
-        """The dense codes of `x`, found without labels."""
+        """The dense codes, (rows, ...), found without labels.
+
+        Args:
+            x: (rows, ...) samples, as `fit` takes them.
+        """
         raise NotImplementedError
 
     def forward(self, x: Any) -> Tensor:
@@ -49,7 +63,7 @@ class Layer(nn.Module):
 
 
 class Learned(Stored, Layer):
-    """A subclass names its buffers, and returns them from `_learn`."""
+    """The base of the built-in layers. `_learn` returns the value of each buffer by its name."""
 
     atoms: Tensor
     objective: Tensor
@@ -74,22 +88,27 @@ class Learned(Stored, Layer):
         group: Any = None,
         progress: bool = True,
     ) -> _Self:
-        """Learn new atoms on the device of `x`, and return the layer.
+        """Learn new atoms on the device of `x`.
 
         Args:
             x: Rows of any shape: a tensor or an array, dense or sparse.
             labels: Class numbers from 0, which a supervised layer needs.
+            generator: The source of the random draws. By default torch's global one.
             group: For `MOD`, `KSVD`, `LCKSVD` and `Ridge`: a `torch.distributed` group whose ranks
                 each pass a shard. All end with the same layer.
+            progress: Whether to show a progress bar.
+
+        Returns:
+            The layer itself.
         """
         name = type(self).__name__
         if self._supervised and labels is None:
             raise ValueError(f"{name} is supervised, so fit needs labels.")
         if group is not None and not self._distributed:
             raise ValueError(f"{name} takes no group. MOD, KSVD, LCKSVD and Ridge do.")
-        job = Job(x, labels if self._supervised else None, generator, group, progress, name)
-        with torch.no_grad(), torch.autocast(job.device.type, enabled=False):
-            learned = self._learn(job)
+        samples = Samples(x, labels if self._supervised else None, generator, group, progress, name)
+        with torch.no_grad(), full_precision(samples.device):
+            learned = self._learn(samples)
         if not all(value.isfinite().all() for value in learned.values()):
             raise FloatingPointError(
                 f"{name} overflowed. Scale the rows of x to about unit length."
@@ -97,13 +116,17 @@ class Learned(Stored, Layer):
         for buffer, value in learned.items():
             setattr(self, buffer, value.contiguous())
         self.format = torch.tensor(self._newest_format)
-        return self.to(job.device)
+        return self.to(samples.device)
 
     def encode(self, x: Any) -> Tensor:
-        """The dense codes of `x`, (rows, n_atoms), found without labels."""
+        """The dense codes, (rows, n_atoms), found without labels.
+
+        Args:
+            x: (rows, ...) samples, as `fit` takes them.
+        """
         return self._map(x, self._coder(self._atoms()))
 
-    def _learn(self, job: Job) -> dict[str, Tensor]:
+    def _learn(self, samples: Samples) -> dict[str, Tensor]:
         raise NotImplementedError
 
     def _coder(self, atoms: Tensor) -> Callable[[Tensor], Tensor]:
@@ -124,18 +147,18 @@ class Learned(Stored, Layer):
         if torch.Size(rows.shape).numel() != atoms.shape[1]:
             raise ValueError(f"x must have {atoms.shape[1]} values in each row, got {rows.shape}.")
         size = max(64, min(rows.at_once, 2**22 // len(atoms)))
-        return by_chunks(rows, size, lambda chunk: function(chunk.flatten(1).to(atoms)))
+        return by_chunks(
+            rows, size, lambda chunk: function(chunk.flatten(1).to(atoms)), atoms.device
+        )
 
 
-def by_chunks(rows: Rows, size: int, function: Callable[[Tensor], Tensor]) -> Tensor:
-    """The results of `function`, joined without a second copy of them."""
+def by_chunks(
+    rows: Rows, size: int, function: Callable[[Tensor], Tensor], device: torch.device
+) -> Tensor:
+    """The results of `function`, which works on `device`, joined without a second copy of them."""
     result, done = None, 0
     for chunk in rows.chunks(size):
-        with (
-            torch.no_grad(),
-            torch.autocast("cpu", enabled=False),
-            torch.autocast("cuda", enabled=False),
-        ):
+        with torch.no_grad(), full_precision(device):
             part = function(chunk)
         if result is None:
             result = part.new_empty((rows.count, *part.shape[1:]))
@@ -145,7 +168,7 @@ def by_chunks(rows: Rows, size: int, function: Callable[[Tensor], Tensor]) -> Te
 
 
 class Sparsity:
-    """OMP with a count of atoms, or the lasso with a penalty."""
+    """A mixin for layers that code by OMP if given `sparsity`, or by the lasso if given `alpha`."""
 
     sparsity: int | None
     alpha: float
@@ -162,5 +185,5 @@ class Sparsity:
 
     def _coder(self, atoms: Tensor) -> Coder:
         if self.sparsity is None:
-            return Coder(atoms, LASSO, alpha=self.alpha, positive=self.positive)
-        return Coder(atoms, OMP, sparsity=min(self.sparsity, *atoms.shape))
+            return Coder(atoms, Solver.lasso, alpha=self.alpha, positive=self.positive)
+        return Coder(atoms, Solver.omp, sparsity=min(self.sparsity, *atoms.shape))

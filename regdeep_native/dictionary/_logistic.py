@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .._checks import number
-from ..ops._coder import LASSO, Coder
-from ._job import Job
+from .._kernels import Coder, Solver
+from .._utils.checks import number
 from ._layer import Learned
+from ._samples import Samples
 from ._updates import Statistics, Worst, descend, squares
 
 
@@ -18,8 +18,14 @@ class Logistic(Learned):
 
         ½‖x − zD‖² + alpha‖z‖₁ + supervision · (cross-entropy(zθ + b, label) + ½ decay ‖θ‖²)
 
-    With two classes the cross-entropy is the paper's logistic loss. The other arguments and the
-    attributes are those of `MOD`.
+    With two classes the cross-entropy is the paper's logistic loss. It has the attributes of `MOD`
+    too.
+
+    Args:
+        n_atoms, positive, iterations: As in `MOD`.
+        alpha: The penalty on the ℓ1 norm of a code.
+        supervision: The weight of the classifier's loss.
+        decay: The L2 penalty on θ within that loss.
 
     Attributes:
         classifier: (n_atoms + 1, classes): θ, and b in the last row.
@@ -49,7 +55,11 @@ class Logistic(Learned):
         self.decay = number("decay", decay, 1e-12)
 
     def scores(self, x: Any) -> Tensor:
-        """Minus the cost of coding each row under each label, (rows, classes)."""
+        """Minus the cost of coding each row under each label, (rows, classes).
+
+        Args:
+            x: (rows, ...) samples, as `fit` takes them.
+        """
         atoms = self._atoms()
         theta, free = self.classifier.to(atoms), self._coder(atoms)
         coder = self._bounded_coder(atoms, theta)
@@ -66,13 +76,13 @@ class Logistic(Learned):
         return self._map(x, costs)
 
     def _coder(self, atoms: Tensor) -> Coder:
-        return Coder(atoms, LASSO, alpha=self.alpha, positive=self.positive)
+        return Coder(atoms, Solver.lasso, alpha=self.alpha, positive=self.positive)
 
     # The cross-entropy's curvature in the logits is at most ½ (Böhning, 1992). With that in its
     # place, a better code is the solution of a lasso whose Gram matrix all samples share.
     def _bounded_coder(self, atoms: Tensor, theta: Tensor) -> Coder:
         extra = self.supervision / 2 * theta[:-1] @ theta[:-1].T
-        return Coder(atoms, LASSO, alpha=self.alpha, positive=self.positive, extra=extra)
+        return Coder(atoms, Solver.lasso, alpha=self.alpha, positive=self.positive, extra=extra)
 
     def _improve(
         self, coder: Coder, theta: Tensor, x: Tensor, targets: Tensor, z: Tensor
@@ -85,25 +95,27 @@ class Logistic(Learned):
         loss = F.cross_entropy(z @ theta[:-1] + theta[-1], targets, reduction="none")
         return self.alpha * z.abs().sum(1) + self.supervision * loss
 
-    def _learn(self, job: Job) -> dict[str, Tensor]:
-        atoms, codes, costs = job.draw(self.n_atoms), dict[int, Tensor](), []
-        theta = atoms.new_zeros((len(atoms) + 1, job.classes))
-        for done in job.rounds(self.iterations):
-            coder, worst = self._bounded_coder(atoms, theta), Worst(job, len(atoms))
-            sums = Statistics(job, len(atoms))
-            for place, (index, x) in enumerate(job.chunks(len(atoms))):
+    def _learn(self, samples: Samples) -> dict[str, Tensor]:
+        atoms, codes, costs = samples.draw(self.n_atoms), dict[int, Tensor](), []
+        theta = atoms.new_zeros((len(atoms) + 1, samples.classes))
+        for done in samples.rounds(self.iterations):
+            coder, worst = self._bounded_coder(atoms, theta), Worst(samples, len(atoms))
+            sums = Statistics(samples, len(atoms))
+            for place, (index, x) in enumerate(samples.chunks(len(atoms))):
                 z = codes[place].to_dense() if done else x.new_zeros((len(x), len(atoms)))
-                z = self._improve(coder, theta, x, job.targets(index), z)
+                z = self._improve(coder, theta, x, samples.targets(index), z)
                 codes[place], errors = z.to_sparse(), squares(x - z @ atoms)
                 worst.add(x, errors)
                 sums.add(z, x)
-                sums.cost += (errors / 2 + self._penalty(z, theta, job.targets(index))).sum()
+                sums.cost += (errors / 2 + self._penalty(z, theta, samples.targets(index))).sum()
             gram, cross, cost = sums.means()
             costs.append(cost + self.supervision * self.decay / 2 * theta[:-1].square().sum())
             atoms = descend(atoms, gram, cross)
             if done + 2 < self.iterations:
                 atoms = worst.mend(atoms, gram.diagonal() > 0)
-            theta = self._classify(torch.cat(list(codes.values())), job.targets(job.index), theta)
+            theta = self._classify(
+                torch.cat(list(codes.values())), samples.targets(samples.index), theta
+            )
         return {"atoms": atoms, "classifier": theta, "objective": torch.stack(costs)}
 
     def _classify(self, z: Tensor, targets: Tensor, theta: Tensor) -> Tensor:

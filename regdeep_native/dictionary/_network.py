@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _ranks
-from .._checks import check_finite, choice, integer, math_dtype, number
-from .._rows import Rows
-from .._stored import Stored
-from . import _final
-from ._job import Job, unit_rows
+from .._utils import ranks
+from .._utils.checks import check_finite, choice, integer, math_dtype, number
+from .._utils.rows import Rows
+from .._utils.stored import Stored
+from . import _classifiers
 from ._layer import Learned, by_chunks
+from ._samples import Samples, unit_rows
 
 # The inverse of each activation. Codes are scaled and clamped to ±_REACH, and the noise to ±_SLACK.
 _INVERSES = {"tanh": torch.atanh, "softsign": lambda z: z / (1 - z.abs()), "identity": torch.clone}
@@ -55,7 +55,7 @@ class DeepDictionary(Stored):
         )
         if not layers or not all(usable):
             raise TypeError("layers must be one or more modules with fit and encode. See Layer.")
-        ending = () if hasattr(layers[-1], "scores") else (_final.Ridge(),)
+        ending = () if hasattr(layers[-1], "scores") else (_classifiers.Ridge(),)
         self.layers = nn.ModuleList([*layers, *ending])
         self.activation, self.noise = activation, number("noise", noise)
         self.normalize = bool(normalize)
@@ -69,11 +69,19 @@ class DeepDictionary(Stored):
         group: Any = None,
         progress: bool = True,
     ) -> "DeepDictionary":
-        """Train each layer in turn, and return the network. See `MOD.fit` for the arguments."""
+        """Train each layer in turn.
+
+        Args:
+            x, generator, group, progress: As in `MOD.fit`.
+            labels: (rows,) class numbers from 0.
+
+        Returns:
+            The network itself.
+        """
         if labels is None:
             raise ValueError("labels must be given, since the last layer is supervised.")
-        job = Job(x, labels, generator, group, progress, "")
-        options = {"generator": job.generator, "progress": progress}
+        samples = Samples(x, labels, generator, group, progress, "")
+        options = {"generator": samples.generator, "progress": progress}
         if group is not None:
             options["group"] = group
         layers, scales = self._stack(), []
@@ -81,26 +89,39 @@ class DeepDictionary(Stored):
         self.scales = self.scales.new_empty(0)
         x = Rows("x", x).through(lambda chunk: self._prepared(chunk, layers[0]))
         for layer, above in zip(layers, [*layers[1:], None], strict=True):
-            layer.fit(x if isinstance(layer, Learned) else _whole(x), job.labels, **options)
+            layer.fit(_for_layer(layer, x, samples.device), samples.labels, **options)
             if above is not None:
-                z = layer.encode(x if isinstance(layer, Learned) else _whole(x)).detach()
+                z = layer.encode(_for_layer(layer, x, samples.device)).detach()
                 scales.append(_scale(z, group))
                 for part in z.split(max(1, 2**21 // z.shape[1:].numel())):
-                    part.copy_(self._input(part, scales[-1], job.generator))
+                    part.copy_(self._input(part, scales[-1], samples.generator))
                 x = Rows("x", z).through(functools.partial(self._prepared, layer=above))
-        self.scales = torch.stack([*scales, job.zeros().to(job.dtype) + 1])
-        return self.to(job.device)
+        self.scales = torch.stack([*scales, samples.zeros().to(samples.dtype) + 1])
+        return self.to(samples.device)
 
     def forward(self, x: Any) -> Tensor:
-        """The scores, (rows, classes)."""
+        """The scores, (rows, classes).
+
+        Args:
+            x: (rows, ...) samples, as `fit` takes them.
+        """
         return self._run(x, len(self.layers), "scores")
 
     def predict(self, x: Any) -> Tensor:
-        """The class number of each row."""
+        """The class number of each row, (rows,).
+
+        Args:
+            x: (rows, ...) samples, as `fit` takes them.
+        """
         return self(x).argmax(1)
 
     def encode(self, x: Any, depth: int | None = None) -> Tensor:
-        """The codes of layer `depth`, counting from 1; by default, of the last."""
+        """The codes of one layer, (rows, its atoms).
+
+        Args:
+            x: (rows, ...) samples, as `fit` takes them.
+            depth: The layer, counting from 1. By default the last.
+        """
         count = len(self.layers)
         return self._run(x, count if depth is None else integer("depth", depth, 1, count), "encode")
 
@@ -134,15 +155,18 @@ class DeepDictionary(Stored):
             return getattr(top, method)(self._prepared(chunk, top))
 
         rows = Rows("x", x)
-        return by_chunks(rows, min(rows.at_once, 4096), run)
+        return by_chunks(rows, min(rows.at_once, 4096), run, device)
 
 
-def _whole(rows: Rows) -> Tensor:
-    return by_chunks(rows, rows.at_once, lambda chunk: chunk)
+def _for_layer(layer: nn.Module, rows: Rows, device: torch.device) -> Rows | Tensor:
+    """A built-in layer reads chunks. A user's gets a tensor of its own."""
+    if isinstance(layer, Learned):
+        return rows
+    return by_chunks(rows, rows.at_once, lambda chunk: chunk, device)
 
 
 def _scale(z: Tensor, group: Any) -> Tensor:
     """The largest size of a code on any rank."""
     ends = torch.stack(torch.aminmax(z)).abs() if z.numel() else z.new_zeros(2)
-    largest = _ranks.gather(group, ends).max()
+    largest = ranks.gather(group, ends).max()
     return torch.where(largest > 0, largest, 1)

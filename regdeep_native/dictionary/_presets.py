@@ -4,10 +4,10 @@ from typing import Any
 
 from torch import nn
 
-from .._checks import choice, integer, number
-from .._sparse_args import MAX_ATOMS
+from .._args.sparse import MAX_ATOMS
+from .._utils.checks import choice, integer, number
+from ._classifiers import LCKSVD
 from ._classwise import FDDL, LowRankShared
-from ._final import LCKSVD
 from ._network import DeepDictionary
 from ._unsupervised import MOD
 
@@ -36,6 +36,7 @@ def preset(
         ddnn3     FDDL             LC-KSVD2
 
     Args:
+        variant: Which of the paper's three deep dictionary neural networks (DDNN), as above.
         n_atoms: The atoms of the lowest layer. The last layer needs one for each class.
         depth: The number of layers, the last included.
         alpha: The lowest layer's penalty on its codes, which are non-negative in all layers.
@@ -44,6 +45,9 @@ def preset(
             tenth. Fewer suit classes that have little in common, such as digits.
         first: One more layer below the others, such as a `Convolutional`.
         options: As in `DeepDictionary`.
+
+    Returns:
+        A `DeepDictionary`.
 
     Example:
         >>> [layer.n_atoms for layer in preset("ddnn1", 400).layers]

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .. import _ranks
-from .._checks import as_tensor, check_finite, number
-from ..ops._coder import LASSO, Coder
-from ._job import Job, unit_rows
+from .._kernels import Coder, Solver
+from .._utils import ranks
+from .._utils.checks import as_tensor, check_finite, number
 from ._layer import Learned, Sparsity
+from ._samples import Samples, unit_rows
 from ._updates import Statistics, Worst, descend, into_ball, ridge, squares
 
 
@@ -32,15 +32,16 @@ class _Alternating(Sparsity, Learned):
         self._choose(sparsity, alpha, positive)
         self._init = None if init is None else as_tensor("init", init).detach().flatten(1).clone()
 
-    def _start(self, job: Job) -> Tensor:
+    def _start(self, samples: Samples) -> Tensor:
         if self._init is None:
-            return job.draw(self.n_atoms)
-        if self._init.shape != (self.n_atoms, job.width):
+            return samples.draw(self.n_atoms)
+        if self._init.shape != (self.n_atoms, samples.width):
             raise ValueError(
-                f"init must have shape {(self.n_atoms, job.width)}, got {tuple(self._init.shape)}."
+                f"init must have shape {(self.n_atoms, samples.width)}, got "
+                f"{tuple(self._init.shape)}."
             )
         check_finite("init", self._init)
-        return unit_rows(self._init.to(job.device, job.dtype))
+        return unit_rows(self._init.to(samples.device, samples.dtype))
 
 
 class MOD(_Alternating):
@@ -67,12 +68,12 @@ class MOD(_Alternating):
         torch.Size([200, 12])
     """
 
-    def _learn(self, job: Job) -> dict[str, Tensor]:
-        atoms, costs = self._start(job), []
-        for done in job.rounds(self.iterations):
-            coder, worst = self._coder(atoms), Worst(job, len(atoms))
-            sums = Statistics(job, len(atoms))
-            for _, x in job.chunks(len(atoms)):
+    def _learn(self, samples: Samples) -> dict[str, Tensor]:
+        atoms, costs = self._start(samples), []
+        for done in samples.rounds(self.iterations):
+            coder, worst = self._coder(atoms), Worst(samples, len(atoms))
+            sums = Statistics(samples, len(atoms))
+            for _, x in samples.chunks(len(atoms)):
                 z = coder(x)
                 errors = squares(x.addmm(z, atoms, alpha=-1))
                 sums.add(z, x)
@@ -89,14 +90,18 @@ class MOD(_Alternating):
 
 
 def k_svd(
-    job: Job, atoms: Tensor, iterations: int, make_coder: Callable[[Tensor], Coder], alpha: float
+    samples: Samples,
+    atoms: Tensor,
+    iterations: int,
+    make_coder: Callable[[Tensor], Coder],
+    alpha: float,
 ) -> tuple[Tensor, Tensor]:
     """The atoms, and the objective in each round."""
-    residual, costs = atoms.new_empty((len(job.index), job.width)), []
-    for done in job.rounds(iterations):
-        coder, worst, cost = make_coder(atoms), Worst(job, len(atoms)), job.zeros()
+    residual, costs = atoms.new_empty((len(samples.index), samples.width)), []
+    for done in samples.rounds(iterations):
+        coder, worst, cost = make_coder(atoms), Worst(samples, len(atoms)), samples.zeros()
         places, values, first = [], [], 0
-        for _, x in job.chunks(len(atoms)):
+        for _, x in samples.chunks(len(atoms)):
             z = coder(x)
             errors = squares(
                 torch.addmm(x, z, atoms, alpha=-1, out=residual[first : first + len(x)])
@@ -112,10 +117,12 @@ def k_svd(
         users = zip(*(t[order].split(uses.tolist()) for t in (row, torch.cat(values))), strict=True)
         atoms = atoms.clone()
         for old, (rows, weights) in zip(atoms, users, strict=True):
-            _improve_atom(old, weights, residual, rows, not alpha and not coder.positive, job.group)
+            _improve_atom(
+                old, weights, residual, rows, not alpha and not coder.positive, samples.group
+            )
         if done + 2 < iterations:
-            atoms = worst.mend(atoms, _ranks.total(job.group, uses)[0] > 0)
-        costs.append(_ranks.total(job.group, cost)[0] / max(job.count, 1))
+            atoms = worst.mend(atoms, ranks.total(samples.group, uses)[0] > 0)
+        costs.append(ranks.total(samples.group, cost)[0] / max(samples.count, 1))
     return atoms, torch.stack(costs)
 
 
@@ -128,7 +135,7 @@ def _improve_atom(
     which have no penalty or sign to keep, move with the atom.
     """
     missed = residual.index_select(0, rows)
-    (pull,) = _ranks.total(group, torch.addmv(atom * weights.dot(weights), missed.T, weights))
+    (pull,) = ranks.total(group, torch.addmv(atom * weights.dot(weights), missed.T, weights))
     length = pull.norm()
     new = torch.where(length > 0, pull / length, atom)
     moved = torch.addmv(weights * atom.dot(new), missed, new) if free else weights
@@ -141,8 +148,11 @@ class KSVD(_Alternating):
     """K-SVD: after coding, each atom in turn and its weights take a step toward the leading
     singular vectors of what its users would miss without it.
 
-    Training holds the codes in sparse form, and a residual of the size of the data. The arguments
-    and attributes are those of `MOD`.
+    Training holds the codes in sparse form, and a residual of the size of the data. The attributes
+    are those of `MOD`.
+
+    Args:
+        n_atoms, sparsity, alpha, positive, iterations, init: As in `MOD`.
 
     Example:
         >>> layer = KSVD(12, 3).fit(torch.randn(200, 8), progress=False)
@@ -150,8 +160,10 @@ class KSVD(_Alternating):
         True
     """
 
-    def _learn(self, job: Job) -> dict[str, Tensor]:
-        atoms, costs = k_svd(job, self._start(job), self.iterations, self._coder, self.alpha)
+    def _learn(self, samples: Samples) -> dict[str, Tensor]:
+        atoms, costs = k_svd(
+            samples, self._start(samples), self.iterations, self._coder, self.alpha
+        )
         return {"atoms": atoms, "objective": costs}
 
 
@@ -159,7 +171,11 @@ class Multiplicative(Learned):
     """Non-negative atoms and codes for non-negative data, by multiplicative updates.
 
     Such updates never reach zero, so training holds dense codes. `encode` solves the non-negative
-    lasso exactly. The arguments and attributes are those of `MOD`.
+    lasso exactly. The attributes are those of `MOD`.
+
+    Args:
+        n_atoms, iterations: As in `MOD`.
+        alpha: The penalty on the ℓ1 norm of a code.
 
     Example:
         >>> bool(Multiplicative(4).fit(torch.rand(50, 8), progress=False).atoms.min() >= 0)
@@ -171,17 +187,17 @@ class Multiplicative(Learned):
         self.alpha = number("alpha", alpha)
 
     def _coder(self, atoms: Tensor) -> Coder:
-        return Coder(atoms, LASSO, alpha=self.alpha, positive=True)
+        return Coder(atoms, Solver.lasso, alpha=self.alpha, positive=True)
 
-    def _learn(self, job: Job) -> dict[str, Tensor]:
-        if any((x < 0).any() for _, x in job.chunks()):
+    def _learn(self, samples: Samples) -> dict[str, Tensor]:
+        if any((x < 0).any() for _, x in samples.chunks()):
             raise ValueError("x must not be negative for multiplicative updates. Use MOD or KSVD.")
-        atoms = F.normalize(job.draw(self.n_atoms).abs() + 0.1 / job.width**0.5)
-        tiny, costs = torch.finfo(job.dtype).tiny, []
-        codes = [x @ atoms.T / len(atoms) for _, x in job.chunks(len(atoms))]
-        for _ in job.rounds(self.iterations):
-            sums, overlaps = Statistics(job, len(atoms)), atoms @ atoms.T
-            for z, (_, x) in zip(codes, job.chunks(len(atoms)), strict=True):
+        atoms = F.normalize(samples.draw(self.n_atoms).abs() + 0.1 / samples.width**0.5)
+        tiny, costs = torch.finfo(samples.dtype).tiny, []
+        codes = [x @ atoms.T / len(atoms) for _, x in samples.chunks(len(atoms))]
+        for _ in samples.rounds(self.iterations):
+            sums, overlaps = Statistics(samples, len(atoms)), atoms @ atoms.T
+            for z, (_, x) in zip(codes, samples.chunks(len(atoms)), strict=True):
                 fit = x @ atoms.T
                 z *= fit / (z @ overlaps + self.alpha).clamp_min(tiny)
                 # Denormal numbers are slow, and a zero could never grow again.
@@ -194,5 +210,5 @@ class Multiplicative(Learned):
             old, model = atoms.double(), gram @ atoms.double()
             rise = cross + old * (old * model).sum(1, keepdim=True)
             fall = model + old * (old * cross).sum(1, keepdim=True)
-            atoms = unit_rows(old * rise / fall.clamp_min(tiny)).clamp_min(1e-12).to(job.dtype)
+            atoms = unit_rows(old * rise / fall.clamp_min(tiny)).clamp_min(1e-12).to(samples.dtype)
         return {"atoms": atoms, "objective": torch.stack(costs)}

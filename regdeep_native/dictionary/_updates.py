@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from .. import _ranks
-from ._job import Job, unit_rows
+from .._utils import ranks
+from ._samples import Samples, unit_rows
 
 # Atoms closer than this cosine are copies.
 _DUPLICATE = 0.995
@@ -13,12 +13,15 @@ _DUPLICATE = 0.995
 class Statistics:
     """Sums over samples: ZᵀZ, ZᵀX and the objective."""
 
-    def __init__(self, job: Job, atoms: int, width: int | None = None) -> None:
-        self.job, self.cost = job, job.zeros()
-        self.gram, self.cross = job.zeros(atoms, atoms), job.zeros(atoms, width or job.width)
+    def __init__(self, samples: Samples, atoms: int, width: int | None = None) -> None:
+        self.samples, self.cost = samples, samples.zeros()
+        self.gram, self.cross = (
+            samples.zeros(atoms, atoms),
+            samples.zeros(atoms, width or samples.width),
+        )
 
     def add(self, z: Tensor, x: Tensor, atoms: Tensor | None = None) -> None:
-        """With `atoms`, the columns of z are those atoms."""
+        """Adds a chunk of codes and rows. If z covers some atoms only, `atoms` numbers them."""
         if atoms is None:
             self.gram += z.T @ z
             self.cross += z.T @ x
@@ -27,18 +30,18 @@ class Statistics:
             self.cross[atoms] += z.T @ x
 
     def means(self) -> tuple[Tensor, Tensor, Tensor]:
-        """The three over all ranks, divided by the number of samples."""
-        sums = _ranks.total(self.job.group, self.gram, self.cross, self.cost)
-        gram, cross, cost = (part / max(self.job.count, 1) for part in sums)
+        """ZᵀZ, ZᵀX and the objective, as means over the samples of all ranks."""
+        sums = ranks.total(self.samples.group, self.gram, self.cross, self.cost)
+        gram, cross, cost = (part / max(self.samples.count, 1) for part in sums)
         return gram, cross, cost
 
 
 class Worst:
     """The samples that are fitted worst, which take the place of unused and duplicate atoms."""
 
-    def __init__(self, job: Job, atoms: int) -> None:
-        self.group, self.most = job.group, atoms // 8 + 1
-        self.kept = job.zeros(0, 1 + job.width).to(job.dtype)  # the error, then the row
+    def __init__(self, samples: Samples, atoms: int) -> None:
+        self.group, self.most = samples.group, atoms // 8 + 1
+        self.kept = samples.zeros(0, 1 + samples.width).to(samples.dtype)  # the error, then the row
 
     def add(self, x: Tensor, errors: Tensor) -> None:
         top = errors.topk(min(self.most, len(x))).indices
@@ -49,7 +52,7 @@ class Worst:
         self.kept = rows[rows[:, 0].topk(min(self.most, len(rows))).indices]
 
     def mend(self, atoms: Tensor, used: Tensor) -> Tensor:
-        self._keep(_ranks.gather(self.group, self.kept))
+        self._keep(ranks.gather(self.group, self.kept))
         directions = unit_rows(atoms)
         copies = ((directions @ directions.T).tril(-1).abs() > _DUPLICATE).any(1)
         places = (copies | ~used).nonzero()[: len(self.kept), 0]

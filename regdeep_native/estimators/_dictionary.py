@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from .. import dictionary
-from .._checks import choice, integer
-from .._rows import Rows
+from .._utils.checks import choice, integer
+from .._utils.rows import Rows
 from ._saved import Versioned
 
 _MOST_ATOMS = 1200
@@ -30,6 +30,7 @@ class DeepDictionaryClassifier(Versioned, ClassifierMixin, BaseEstimator):
 
     Args:
         variant: "ddnn1", "ddnn2" or "ddnn3".
+        random_state: A seed or a `RandomState`, for the first atoms and the noise.
         n_atoms: The atoms of the first layer. By default a quarter of the samples up to 1,200, and
             at least enough for two in each class in the last layer.
         depth: The number of layers.
@@ -72,7 +73,15 @@ class DeepDictionaryClassifier(Versioned, ClassifierMixin, BaseEstimator):
         self.activation, self.device, self.verbose = activation, device, verbose
 
     def fit(self, X: Any, y: Any) -> "DeepDictionaryClassifier":
-        """Train a new network on X, (n_samples, n_features)."""
+        """Train a new network.
+
+        Args:
+            X: (n_samples, n_features), dense or sparse.
+            y: (n_samples,) labels of any type.
+
+        Returns:
+            The estimator itself.
+        """
         choice("scale", self.scale, ("range", "common"))
         factor = 2 ** (integer("depth", self.depth, 1, 16) - 1)
         X, y = validate_data(self, X, y, accept_sparse="csr")
@@ -104,12 +113,23 @@ class DeepDictionaryClassifier(Versioned, ClassifierMixin, BaseEstimator):
         return self
 
     def decision_function(self, X: Any) -> np.ndarray:
-        """A score for each class. With two classes, the second's score less the first's."""
+        """A score for each class. With two classes, the second's score less the first's.
+
+        Args:
+            X: (n_samples, n_features), dense or sparse.
+
+        Returns:
+            (n_samples, n_classes), or (n_samples,) with two classes.
+        """
         scores = self._scores(X)
         return scores[:, 1] - scores[:, 0] if len(self.classes_) == 2 else scores
 
     def predict(self, X: Any) -> np.ndarray:
-        """The label of each row."""
+        """The label of each row, (n_samples,).
+
+        Args:
+            X: (n_samples, n_features), dense or sparse.
+        """
         best = self._scores(X).argmax(1)
         return self.classes_[best]
 

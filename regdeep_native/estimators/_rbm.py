@@ -11,11 +11,7 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from .. import rbm
-from .._checks import as_tensor, integer
-from ..rbm._batches import ArrayBatches
-from ..rbm._learner import Learner, Options
-from ..rbm._network import Network
-from ..rbm._units import BINARY
+from .._utils.checks import as_tensor, integer
 from ._saved import Versioned
 
 
@@ -23,9 +19,15 @@ class BernoulliRBM(Versioned, neural_network.BernoulliRBM):
     """`sklearn.neural_network.BernoulliRBM`, trained by the native kernel.
 
     The arguments, methods and fitted attributes are scikit-learn's, and so is the algorithm:
-    persistent CD on the rows in their order. It differs in three ways. The random draws are not
-    the same. A batch shorter than `batch_size` is weighted correctly against the chains. Data
-    outside [0, 1] gives a warning, since scikit-learn's own checks do not allow refusing it.
+    persistent CD on the rows in their order. docs/migration.md lists the differences.
+
+    Args:
+        n_components: The number of hidden units.
+        learning_rate: The step on batch-mean gradients.
+        batch_size: The rows in an update, and the number of chains.
+        n_iter: The passes over the data in `fit`.
+        verbose: Whether to print each pass's pseudo-likelihood.
+        random_state: A seed or a `RandomState`, for the first weights and all draws.
 
     Example:
         >>> X = torch.rand(100, 16).round().numpy()
@@ -34,7 +36,15 @@ class BernoulliRBM(Versioned, neural_network.BernoulliRBM):
     """
 
     def fit(self, X: Any, y: Any = None) -> "BernoulliRBM":
-        """Train a new model for `n_iter` passes over X, (n_samples, n_features)."""
+        """Train a new model for `n_iter` passes.
+
+        Args:
+            X: (n_samples, n_features) in [0, 1], dense or sparse.
+            y: Ignored.
+
+        Returns:
+            The estimator itself.
+        """
         X = self._checked(X, reset=True)
         random = check_random_state(self.random_state)
         self._initialise(X, random, np.float32 if X.dtype == np.float32 else np.float64)
@@ -49,7 +59,15 @@ class BernoulliRBM(Versioned, neural_network.BernoulliRBM):
         return self
 
     def partial_fit(self, X: Any, y: Any = None) -> "BernoulliRBM":
-        """Make one update, with all of X as the batch."""
+        """Make one update.
+
+        Args:
+            X: (n_samples, n_features), one batch.
+            y: Ignored.
+
+        Returns:
+            The estimator itself.
+        """
         first = not hasattr(self, "components_")
         X = self._checked(X, reset=first)
         if not hasattr(self, "random_state_"):
@@ -63,6 +81,12 @@ class BernoulliRBM(Versioned, neural_network.BernoulliRBM):
         """The pseudo-likelihood of each row, estimated from one random feature.
 
         The feature depends on `random_state` and on the row's values, not on its place in X.
+
+        Args:
+            X: (n_samples, n_features), dense or sparse.
+
+        Returns:
+            (n_samples,).
         """
         check_is_fitted(self)
         X = validate_data(self, X, accept_sparse="csr", reset=False)
@@ -113,28 +137,27 @@ class BernoulliRBM(Versioned, neural_network.BernoulliRBM):
             weight if bank is None else bank
         ).shape[1:] != X.shape[1:]:
             raise ValueError("the shapes of components_, the intercepts and X do not agree.")
-        dtype = torch.float32 if weight.dtype == torch.float32 else torch.float64
-        net = Network(BINARY, weight, biases[0], biases[1], bank).copy(dtype)
-        memory = {"chains": as_tensor("h_samples_", self.h_samples_)}
-        options = Options(chains=len(self.h_samples_), lr=float(self.learning_rate))
-        key = torch.tensor([random.randint(2**63, dtype=np.int64)])
-        learner = Learner(net, memory, options, key)
-        batches = ArrayBatches(X, size, False, None, lambda batch: batch.to(dtype))
-        for piece in batches.epoch(learner, None, learner.fuses(size)):
-            learner.run(*piece, size)
-        if not all(parameter.isfinite().all() for parameter in net.parameters):
+        chains = as_tensor("h_samples_", self.h_samples_)
+        generator = torch.Generator().manual_seed(int(random.randint(2**63, dtype=np.int64)))
+        lr = float(self.learning_rate)
+        try:
+            results = rbm._persistent_epoch((weight, *biases), bank, chains, X, size, lr, generator)
+        except FloatingPointError:
             raise FloatingPointError(
-                f"training diverged. Scale X to [0, 1], or lower learning_rate from {options.lr}."
-            )
-        self._keep(net.weight.numpy())
-        self.intercept_visible_, self.intercept_hidden_ = net.b.numpy(), net.c.numpy()
-        self.h_samples_ = learner.memory["chains"].numpy()
+                f"training diverged. Scale X to [0, 1], or lower learning_rate from {lr}."
+            ) from None
+        learned, self.intercept_visible_, self.intercept_hidden_, self.h_samples_ = (
+            result.numpy() for result in results
+        )
+        self._keep(learned)
 
 
 class EigenRBM(BernoulliRBM):
     """A `BernoulliRBM` whose components are mixtures of the data's leading eigenvectors.
 
     Args:
+        n_components, learning_rate, batch_size, n_iter, verbose, random_state: As in
+            `BernoulliRBM`.
         n_filters: ρ, the number of eigenvectors. Data with fewer rows or features gives that many.
             `partial_fit` takes them from its first batch.
 

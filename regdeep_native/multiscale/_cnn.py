@@ -5,7 +5,7 @@ from collections import OrderedDict
 
 from torch import nn
 
-from .._checks import integer
+from .._utils.checks import integer
 
 
 def cnn(name: str, in_channels: int = 3, image_size: int | tuple[int, int] = 32) -> nn.Sequential:
@@ -14,6 +14,11 @@ def cnn(name: str, in_channels: int = 3, image_size: int | tuple[int, int] = 32)
     "64C" is 64 filters of 5 × 5, a ReLU, and 3 × 3 pooling with stride 2: the maximum in the first
     layer and the mean in later ones. "10F" is a linear layer of 10 outputs, with a ReLU unless it
     is the last.
+
+    Args:
+        name: The layers, joined by hyphens: convolutions first, and then linear layers.
+        in_channels: The channels of an image.
+        image_size: Its side, or its (height, width).
 
     Returns:
         A sequence of `features` (conv1, relu1, pool1, ...) and `classifier` (flatten, fc1, ...).

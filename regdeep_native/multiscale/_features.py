@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from .._checks import as_tensor, choice, integer, number
-from .._layers import ADAPTIVE_POOLS, POOLS, check_module, last_layer, subsample, with_layer
-from .._stored import Stored
+from .._utils.checks import as_tensor, choice, integer, number
+from .._utils.layers import ADAPTIVE_POOLS, POOLS, check_module, last_layer, subsample, with_layer
+from .._utils.stored import Stored
 from ._filters import ScaleSpace
 
 ARCHITECTURES = ("uniform", "input", "pooling")
@@ -72,15 +72,28 @@ class MultiScaleFeatures(Stored):
         return f"architecture={self.architecture!r}, shared={self.shared}"
 
     def forward(self, x: Tensor) -> Tensor:
-        """The features of all scales of (N, C, H, W) images, (N, features)."""
+        """The joined features of all scales, (N, features).
+
+        Args:
+            x: (N, C, H, W) images.
+        """
         return torch.cat([features.flatten(1) for features in self.per_scale(x)], dim=1)
 
     def per_scale(self, x: Tensor) -> list[Tensor]:
-        """The extractor's output at each scale."""
+        """A list of the extractor's output at each scale.
+
+        Args:
+            x: (N, C, H, W) images.
+        """
         return [self.branch(image, index) for index, image in enumerate(self._images(x))]
 
     def branch(self, image: Tensor, index: int) -> Tensor:
-        """The output of branch number `index` for images that are already at its scale."""
+        """The output of one scale's branch.
+
+        Args:
+            image: (N, C, H, W) images that are already filtered to that scale.
+            index: The scale's place, from 0.
+        """
         index = integer("index", index, 0, self.n_scales - 1)
         return self._network(index)(self._resized(image, index))
 

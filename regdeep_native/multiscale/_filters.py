@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from .. import ops
-from .._bilateral_args import Radius, Scales, check, parse, scale_list
-from .._stored import Stored
+from .._args.bilateral import Radius, Scales, check, parse, scale_list
+from .._utils.stored import Stored
 
 
 class _Bilateral(Stored):
@@ -74,7 +74,11 @@ class BilateralFilter(_Bilateral):
     """
 
     def forward(self, x: Tensor, guide: Tensor | None = None) -> Tensor:
-        """The filtered `x`, with its shape and dtype."""
+        """The filtered `x`, with its shape and dtype.
+
+        Args:
+            x, guide: As in `ops.bilateral_filter`.
+        """
         return self._filter(x, (1,), guide).squeeze(0)
 
 
@@ -83,10 +87,10 @@ class ScaleSpace(_Bilateral):
 
     Args:
         scales: A count S for scales 0 to S - 1, or the iterations to keep.
-        radius, sigma_range, sigma_space, learnable, window, distance, border: As in
-            `BilateralFilter`.
+        radius, sigma_range, sigma_space: As in `BilateralFilter`.
         as_channels: Whether to join the scales along the channels, (N, S·C, H, W), for a
             convolution to take. Otherwise they are stacked in front, (S, N, C, H, W).
+        options: Its `learnable`, `window`, `distance` and `border`.
 
     Example:
         >>> ScaleSpace(3, as_channels=True)(torch.rand(8, 3, 32, 32)).shape
@@ -110,7 +114,14 @@ class ScaleSpace(_Bilateral):
         return f"scales={self.scales}, {super().extra_repr()}"
 
     def forward(self, x: Tensor, guide: Tensor | None = None) -> Tensor:
-        """The scales of `x`."""
+        """The scales of `x`.
+
+        Args:
+            x, guide: As in `ops.bilateral_scale_space`.
+
+        Returns:
+            (S, *x.shape), or with `as_channels` S times the channels of `x`.
+        """
         scales = self._filter(x, self.scales, guide)
         if not self.as_channels:
             return scales

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from .._checks import as_tensor, choice, integer
-from .._layers import POOLS, last_layer, with_layer
+from .._utils.checks import as_tensor, choice, integer
+from .._utils.layers import POOLS, last_layer, with_layer
 from ._features import MultiScaleFeatures
 from ._filters import ScaleSpace
 
@@ -42,6 +42,10 @@ def _checked(features: MultiScaleFeatures) -> MultiScaleFeatures:
 class FeatureFusion(nn.Module):
     """One linear classifier on the joined features. Its first call sets its input size.
 
+    Args:
+        features: A `MultiScaleFeatures`.
+        n_classes: The number of logits.
+
     Attributes:
         classifier: The linear layer. The result of `fit_svm` can take its place.
 
@@ -57,12 +61,21 @@ class FeatureFusion(nn.Module):
         self.classifier: nn.Linear = nn.LazyLinear(integer("n_classes", n_classes, 1))
 
     def forward(self, x: Tensor) -> Tensor:
-        """(N, classes) logits."""
+        """(N, classes) logits.
+
+        Args:
+            x: (N, C, H, W) images.
+        """
         return self.classifier(self.features(x))
 
 
 class DecisionFusion(nn.Module):
     """A linear classifier for each scale, joined by `fuse_decisions`. The first call sizes them.
+
+    Args:
+        features: A `MultiScaleFeatures`.
+        n_classes: The number of classes.
+        rule: As in `fuse_decisions`.
 
     Example:
         >>> model = DecisionFusion(MultiScaleFeatures(multiscale.cnn("8C-10F").features), 10)
@@ -78,12 +91,20 @@ class DecisionFusion(nn.Module):
         self.classifiers = nn.ModuleList(nn.LazyLinear(n_classes) for _ in range(features.n_scales))
 
     def per_scale(self, x: Tensor) -> Tensor:
-        """Each scale's logits, (scales, N, classes), to train the classifiers apart."""
+        """Each scale's logits, (scales, N, classes), to train the classifiers apart.
+
+        Args:
+            x: (N, C, H, W) images.
+        """
         pairs = zip(self.classifiers, self.features.per_scale(x), strict=True)
         return torch.stack([classify(features.flatten(1)) for classify, features in pairs])
 
     def forward(self, x: Tensor) -> Tensor:
-        """(N, classes) log-probabilities."""
+        """(N, classes) log-probabilities.
+
+        Args:
+            x: (N, C, H, W) images.
+        """
         return fuse_decisions(self.per_scale(x), self.rule)
 
 
@@ -134,8 +155,12 @@ def wrap(
     """Make a trained classifier vote with itself over the scales, with no new weights.
 
     Where a coarse scale gives smaller feature maps, the output of the last convolution or pooling
-    layer is resized, so that a head that flattens it still fits. Arguments are those of
-    `MultiScaleFeatures` and `fuse_decisions`.
+    layer is resized, so that a head that flattens it still fits.
+
+    Args:
+        model: A network from (N, C, H, W) images to (N, classes) logits. It is not changed.
+        architecture, scales, ratios: As in `MultiScaleFeatures`.
+        rule: As in `fuse_decisions`.
 
     Returns:
         A module from (N, C, H, W) images to (N, classes) log-probabilities.

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .._checks import as_tensor, integer, math_dtype
-from .._stored import Stored
+from .._utils.checks import as_tensor, integer, math_dtype
+from .._utils.devices import full_precision
+from .._utils.patches import contrasts, whitening_matrix, windows
+from .._utils.stored import Stored
 
 # Added to a patch's variance, for pixels in [0, 1], and to the covariance's eigenvalues. They keep
 # flat patches and empty directions from being blown up into noise (Coates, Lee and Ng, 2011).
@@ -20,6 +22,12 @@ class KMeansFeatures(Stored):
 
     Each patch is normalised for brightness and contrast, whitened, and compared with the centroids.
     A ReLU and max pooling follow. Images are in [0, 1], or uint8.
+
+    Args:
+        n_filters: The number of centroids, and of feature maps.
+        in_channels: The channels of an image.
+        patch: The side of a filter.
+        pool: The side and the stride of the max pooling.
 
     Attributes:
         centroids: (n_filters, in_channels, patch, patch), of unit length, in the whitened space.
@@ -60,7 +68,17 @@ class KMeansFeatures(Stored):
         iterations: int = 20,
         generator: torch.Generator | None = None,
     ) -> "KMeansFeatures":
-        """Learn the filters from random patches of (N, C, H, W) images, and return the module."""
+        """Learn the filters from random patches.
+
+        Args:
+            images: (N, in_channels, H, W), a tensor or an array.
+            patches: How many to draw, at least `n_filters`.
+            iterations: The rounds of K-means.
+            generator: The source of the random draws. By default torch's global one.
+
+        Returns:
+            The module itself.
+        """
         count, iterations = len(self.bias), integer("iterations", iterations, 1)
         hint = "Each filter starts as a patch."
         rows = self._draw(
@@ -68,17 +86,19 @@ class KMeansFeatures(Stored):
         )
         if not rows.isfinite().all():
             raise ValueError("images must be finite, got NaN or infinity.")
-        variance, brightness = torch.var_mean(rows, 1, correction=0, keepdim=True)
-        rows = (rows - brightness) * (variance + _CONTRAST_FLOOR).rsqrt()
+        with full_precision(rows.device):
+            self._learn(contrasts(rows, _CONTRAST_FLOOR), iterations)
+        return self
+
+    def _learn(self, rows: Tensor, iterations: int) -> None:
         mean = rows.mean(0)
         rows -= mean
-        values, vectors = torch.linalg.eigh((rows.T @ rows).double() / len(rows))
-        whitening = ((vectors * (values + _EIGENVALUE_FLOOR).rsqrt()) @ vectors.T).to(rows)
+        whitening = whitening_matrix(rows, _EIGENVALUE_FLOOR)
         rows = rows @ whitening
 
         # Spherical K-means, since the layer compares by dot product. A centroid that wins no patch
         # stays where it is.
-        centroids = F.normalize(rows[:count])
+        centroids = F.normalize(rows[: len(self.bias)])
         for _ in range(iterations):
             sums = centroids.clone()
             for part in rows.split(_PATCHES_AT_ONCE):
@@ -91,16 +111,24 @@ class KMeansFeatures(Stored):
         self.weight.copy_((weight - weight.mean(1, keepdim=True)).view(self.weight.shape))
         self.centroids.copy_(centroids.view(self.weight.shape))
         self.fitted = True
-        return self
 
     def forward(self, x: Tensor) -> Tensor:
-        """The pooled feature maps of (N, C, H, W) images."""
+        """The pooled feature maps.
+
+        Args:
+            x: (N, in_channels, H, W) images.
+
+        Returns:
+            (N, n_filters, ⌈(H − patch + 1) / pool⌉, ⌈(W − patch + 1) / pool⌉).
+        """
         if not self.fitted:
             raise RuntimeError("KMeansFeatures has no filters yet. Call fit, or load a state dict.")
         x, patch = self._scaled(self._checked(x)), self.weight.shape[-1]
         first, second = (F.avg_pool2d(p.mean(1, keepdim=True), patch, 1) for p in (x, x * x))
         contrast = ((second - first * first).clamp_min(0) + _CONTRAST_FLOOR).rsqrt()
-        response = F.conv2d(x.to(self.weight.dtype), self.weight)
+        # The filters are large and cancel on a flat patch, so they magnify any rounding of x.
+        with full_precision(x.device):
+            response = F.conv2d(x.to(self.weight.dtype), self.weight)
         maps = torch.addcmul(self.bias[:, None, None], response, contrast.to(self.bias.dtype))
         return self.pool(maps).relu()
 
@@ -120,11 +148,10 @@ class KMeansFeatures(Stored):
     def _draw(self, images: Tensor, count: int, generator: torch.Generator | None) -> Tensor:
         if len(images) == 0:
             raise ValueError("images must hold at least one image.")
-        patch = self.weight.shape[-1]
-        windows = images.unfold(2, patch, 1).unfold(3, patch, 1).movedim(1, 3)
+        patches = windows(images, self.weight.shape[-1])
         device = "cpu" if generator is None else generator.device
         index = tuple(
             torch.randint(size, (count,), generator=generator, device=device).to(images.device)
-            for size in windows.shape[:3]
+            for size in patches.shape[:3]
         )
-        return self._scaled(windows[index].flatten(1).to(self.weight.device))
+        return self._scaled(patches[index].flatten(1).to(self.weight.device))

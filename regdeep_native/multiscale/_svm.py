@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._checks import as_tensor, integer, number
+from .._utils.checks import as_tensor, integer, number
 
 
 def fit_svm(

@@ -1,10 +1,12 @@
-"""The native operators. Each has a twin of the same signature in `regdeep_native.reference`."""
+"""The native operators. Each function has a twin of the same signature in `reference`."""
 
+from .._args.gibbs import Gradients
 from ._bilateral import bilateral_filter, bilateral_scale_space
 from ._gibbs import contrastive_divergence, draw_units, gibbs_sample
 from ._sparse import group_lasso, lasso, omp
 
 __all__ = [
+    "Gradients",
     "bilateral_filter",
     "bilateral_scale_space",
     "contrastive_divergence",

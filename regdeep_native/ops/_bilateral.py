@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from .._bilateral_args import Radius, Scales, Sigma, SpaceSigma, parse
+from .._args.bilateral import ONCE, Radius, Scales, Sigma, SpaceSigma, parse
 from . import _bilateral_op
 
 
@@ -42,17 +42,10 @@ def bilateral_filter(
         >>> bilateral_filter(torch.rand(8, 3, 32, 32), radius=2).shape
         torch.Size([8, 3, 32, 32])
     """
-    return bilateral_scale_space(
-        x,
-        (1,),
-        radius,
-        sigma_range,
-        sigma_space,
-        guide=guide,
-        window=window,
-        distance=distance,
-        border=border,
-    ).squeeze(0)
+    call, batched = parse(
+        x, ONCE, radius, sigma_range, sigma_space, guide, window, distance, border
+    )
+    return _bilateral_op.run(call).squeeze(0 if batched else (0, 1))
 
 
 def bilateral_scale_space(
@@ -70,9 +63,11 @@ def bilateral_scale_space(
     """Apply `bilateral_filter` again and again, and stack the results from fine to coarse.
 
     Scale 0 is `x`. Iterations run in float32 or float64, and only the results are rounded to the
-    dtype of `x`. A guide stays the same in all of them. Other arguments are `bilateral_filter`'s.
+    dtype of `x`. A guide stays the same in all of them.
 
     Args:
+        x, radius, sigma_range, sigma_space, guide, window, distance, border: As in
+            `bilateral_filter`.
         scales: A count S for scales 0 to S - 1, or the iterations to keep, each at most 1,000.
 
     Returns:

@@ -4,54 +4,50 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from .._bilateral_args import Call, check, check_shapes
-from .._checks import same_device
-from . import _bilateral_run
-from ._backend import LIBRARY
-
-_ARGUMENTS = (
-    "Tensor x, Tensor? guide, Tensor? sigmas, int[] scales, int[] radius, float[] fixed, "
-    "str window, str distance, str border"
-)
-LIBRARY.define(f"bilateral({_ARGUMENTS}) -> Tensor", tags=torch.Tag.pt2_compliant_tag)
-LIBRARY.define(
-    f"bilateral_backward(Tensor grad, {_ARGUMENTS}) -> (Tensor, Tensor, Tensor)",
-    tags=torch.Tag.pt2_compliant_tag,
-)
-_FORWARD = torch.ops.regdeep_native.bilateral.default
-_BACKWARD = torch.ops.regdeep_native.bilateral_backward.default
+from .. import _kernels
+from .._args.bilateral import Call, check_shapes
+from .._kernels import LIBRARY, define
+from .._utils.checks import same_device
 
 
 def _forward(*args: Any) -> Tensor:
-    call = Call(*args)
-    check(call)
-    return _bilateral_run.forward(call)
+    return _kernels.bilateral_forward(Call._make(args))
 
 
 def _fake_forward(*args: Any) -> Tensor:
     call = Call(*args)
     check_shapes(call)
-    return _bilateral_run.empty_scales(call.x, len(call.scales))
+    return _kernels.empty_scales(call.x, len(call.scales))
 
 
 def _backward(grad: Tensor, *args: Any) -> tuple[Tensor, Tensor, Tensor]:
     call = Call(*args)
-    check(call)
     same_device("grad", grad, "x", call.x)
     if grad.shape != (len(call.scales), *call.x.shape) or not grad.is_floating_point():
         raise ValueError(
             f"grad must be floating point, of shape {(len(call.scales), *call.x.shape)}."
         )
-    return _bilateral_run.backward(grad, call)
+    return _kernels.bilateral_backward(grad, call)
 
 
 def _fake_backward(grad: Tensor, *args: Any) -> tuple[Tensor, Tensor, Tensor]:
-    return _bilateral_run.empty_gradients(Call(*args))
+    return _kernels.empty_gradients(Call(*args))
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+_ARGUMENTS = (
+    "Tensor x, Tensor? guide, Tensor? sigmas, int[] scales, int[] radius, float[] fixed, "
+    "str window, str distance, str border"
+)
+_FORWARD = define(f"bilateral({_ARGUMENTS}) -> Tensor", _forward, _fake_forward)
+_BACKWARD = define(
+    f"bilateral_backward(Tensor grad, {_ARGUMENTS}) -> (Tensor, Tensor, Tensor)",
+    _backward,
+    _fake_backward,
+)
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor | None) -> None:
     # Only the inputs are kept. The backward pass runs the iterations again.
     ctx.save_for_backward(*inputs[:3])
     ctx.settings = inputs[3:]
@@ -99,12 +95,29 @@ class _Transformable(torch.autograd.Function):
         )
 
 
+class _Direct(torch.autograd.Function):
+    """The registered formula, around a forward pass that does not cross the dispatcher."""
+
+    @staticmethod
+    def forward(ctx: Any, *args: Any) -> Tensor:
+        _remember(ctx, args, None)
+        return _forward(*args)
+
+    backward = staticmethod(_differentiate)
+
+
 def run(call: Call) -> Tensor:
-    if not torch.compiler.is_compiling() and (
-        torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    x, guide, sigmas = call[:3]
+    if not _kernels.can_bypass(x, guide, sigmas):
+        transformed = not torch.compiler.is_compiling() and _kernels.is_transformed()
+        return _Transformable.apply(*call) if transformed else _FORWARD(*call)
+    if torch.is_grad_enabled() and (
+        x.requires_grad
+        or (guide is not None and guide.requires_grad)
+        or (sigmas is not None and sigmas.requires_grad)
     ):
-        return _Transformable.apply(*call)
-    return _FORWARD(*call)
+        return _Direct.apply(*call)
+    return _kernels.bilateral_forward(call)
 
 
 def _fold(tensor: Tensor | None, dim: int | None, size: int, at: int = 0) -> Tensor | None:
@@ -129,10 +142,6 @@ def _vmap_backward(info: Any, dims: tuple[Any, ...], *args: Any) -> tuple[Any, A
     return tuple(g.unflatten(0, (size, len(g) // size)) for g in gradients), (0, 0, 0)
 
 
-LIBRARY.impl("bilateral", _forward, "CompositeExplicitAutograd")
-LIBRARY.impl("bilateral_backward", _backward, "CompositeExplicitAutograd")
-torch.library.register_fake(_FORWARD, _fake_forward, lib=LIBRARY)
-torch.library.register_fake(_BACKWARD, _fake_backward, lib=LIBRARY)
 torch.library.register_autograd(_FORWARD, _differentiate, setup_context=_remember, lib=LIBRARY)
 torch.library.register_autograd(_BACKWARD, _refuse_second_derivative, lib=LIBRARY)
 torch.library.register_vmap(_FORWARD, _vmap_forward, lib=LIBRARY)

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from .._checks import as_tensor, choice, integer
-from .._gibbs_args import FAMILIES, MAX_STEPS, Gradients, draw_key, parameters
-from . import _gibbs_op, _rbm_kernels  # noqa: F401  (registers the operators)
+from .._args.gibbs import FAMILIES, MAX_STEPS, Gradients, draw_key, parameters
+from .._utils.checks import as_tensor, choice, integer
+from . import _gibbs_op
 
 
 def draw_units(
@@ -19,6 +19,9 @@ def draw_units(
             noise. "categorical" is one-hot along the last axis, with probabilities softmax(a).
         generator: The source of the one random key that a call draws.
 
+    Returns:
+        The states, with the shape and dtype of `activation`.
+
     Example:
         >>> draw_units(torch.tensor([[-50.0, 50.0, 0.0]]), "categorical")
         tensor([[0., 1., 0.]])
@@ -26,7 +29,7 @@ def draw_units(
     activation = as_tensor("activation", activation).detach()
     choice("units", units, FAMILIES)
     key = draw_key(generator, activation.device)
-    return torch.ops.regdeep_native.draw_units.default(activation, units, key)
+    return _gibbs_op.DRAW(activation, units, key)
 
 
 def gibbs_sample(
@@ -60,7 +63,7 @@ def gibbs_sample(
         (torch.Size([5, 4]), torch.Size([5, 3]))
     """
     model = parameters(weight, visible_bias, hidden_bias)
-    return torch.ops.regdeep_native.gibbs_sample.default(
+    return _gibbs_op.SAMPLE(
         as_tensor("visible", visible).detach(),
         *model,
         integer("steps", steps, 1, MAX_STEPS),
@@ -82,10 +85,12 @@ def contrastive_divergence(
     """Estimate the gradient of the negative log-likelihood of `data` with CD-k or persistent CD.
 
     Both phases use hidden probabilities. The data's statistics are averaged over its rows, and the
-    model's over the chains. Empty data gives zero gradients. Other arguments are `gibbs_sample`'s.
+    model's over the chains. Empty data gives zero gradients.
 
     Args:
         data: (rows, n_visible), with values in [0, 1].
+        weight, visible_bias, hidden_bias, generator: As in `gibbs_sample`.
+        steps: The Gibbs rounds, the k of CD-k.
         chains: (chains, n_visible) states to continue, for persistent CD. It is not changed.
             By default the chains start at `data`.
 
@@ -99,7 +104,7 @@ def contrastive_divergence(
     """
     model = parameters(weight, visible_bias, hidden_bias)
     return Gradients(
-        *torch.ops.regdeep_native.contrastive_divergence.default(
+        *_gibbs_op.DIVERGENCE(
             as_tensor("data", data).detach(),
             *model,
             integer("steps", steps, 1, MAX_STEPS),

@@ -7,11 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _sparse_args as args
-from .._checks import as_tensor, integer, math_dtype, number
-from .._rows import Rows
-from ._backend import LIBRARY
-from ._coder import GROUP_LASSO, LASSO, OMP, Coder
+from .._args import sparse as args
+from .._kernels import Coder, Solver, define
+from .._utils.checks import as_tensor, integer, math_dtype, number
+from .._utils.rows import Rows
 
 
 def omp(
@@ -49,8 +48,15 @@ def omp(
 def lasso(x: Tensor, dictionary: Tensor, alpha: float, *, positive: bool = False) -> Tensor:
     """The codes z that minimise  ½‖x − zD‖² + alpha‖z‖₁,  with z ≥ 0 if `positive`.
 
-    An active-set method solves each row until its optimality conditions hold to rounding. The other
-    arguments are those of `omp`.
+    An active-set method solves each row until its optimality conditions hold to rounding.
+
+    Args:
+        x, dictionary: As in `omp`.
+        alpha: The penalty, 0 or more. A larger one gives fewer atoms.
+        positive: Whether the codes are non-negative.
+
+    Returns:
+        Dense codes, (n_samples, n_atoms).
 
     Example:
         >>> lasso(torch.tensor([[3.0, 0.1, -2.0]]), torch.eye(3), 0.5)
@@ -74,10 +80,17 @@ def group_lasso(
     """The codes z that minimise  ½‖x − zD‖² + alpha Σ_g ‖z_g‖₂ + l1‖z‖₁,  which use few groups.
 
     Args:
+        x, dictionary: As in `omp`.
         groups: A label for each atom, or the size of consecutive groups.
+        alpha: The penalty on the length of each group's part of a code.
+        l1: A further penalty on single atoms.
+        positive: Whether the codes are non-negative.
         tol: A row stops when the objective has a subgradient of this length, relative to ‖x‖ and
             the longest atom. By default 1e-5, or 1e-9 in float64.
         max_iter: The most proximal gradient steps for a row. Reaching it gives a warning.
+
+    Returns:
+        Dense codes, (n_samples, n_atoms).
 
     Example:
         >>> z = group_lasso(torch.tensor([[3.0, 4.0, 0.3, 0.4]]), torch.eye(4), 2, 1.0)
@@ -113,11 +126,11 @@ def _by_chunks(op: Callable[..., Tensor], x: Any, dictionary: Tensor, *rest: Any
 
 def _omp(dictionary: Tensor, sparsity: int, tol: float, relative: bool) -> Coder:
     sparsity, tol = args.omp_limits(dictionary, sparsity, tol)
-    return Coder(dictionary, OMP, sparsity=sparsity, tol=tol, relative=relative)
+    return Coder(dictionary, Solver.omp, sparsity=sparsity, tol=tol, relative=relative)
 
 
 def _lasso(dictionary: Tensor, alpha: float, positive: bool) -> Coder:
-    return Coder(dictionary, LASSO, alpha=number("alpha", alpha), positive=positive)
+    return Coder(dictionary, Solver.lasso, alpha=number("alpha", alpha), positive=positive)
 
 
 def _group_lasso(
@@ -131,7 +144,7 @@ def _group_lasso(
 ) -> Coder:
     return Coder(
         dictionary,
-        GROUP_LASSO,
+        Solver.group_lasso,
         alpha=number("l1", l1),
         positive=positive,
         groups=args.group_numbers(groups, len(dictionary)),
@@ -159,9 +172,5 @@ _MAKERS: dict[str, Callable[..., Coder]] = {
     "int[] groups, float alpha, float l1, bool positive, float? tol, int max_iter": _group_lasso,
 }
 for _rest, _make in _MAKERS.items():
-    _name = _make.__name__[1:]
-    LIBRARY.define(
-        f"{_name}(Tensor x, Tensor dictionary, {_rest}) -> Tensor", tags=torch.Tag.pt2_compliant_tag
-    )
-    LIBRARY.impl(_name, functools.partial(_run, _make), "CompositeExplicitAutograd")
-    torch.library.register_fake(f"regdeep_native::{_name}", _empty_codes, lib=LIBRARY)
+    _schema = f"{_make.__name__[1:]}(Tensor x, Tensor dictionary, {_rest}) -> Tensor"
+    define(_schema, functools.partial(_run, _make), _empty_codes)

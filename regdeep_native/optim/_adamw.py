@@ -3,8 +3,8 @@
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from .._checks import number
-from ..ops import _step
+from .. import _kernels
+from .._utils.checks import number
 from ._native import NativeOptimizer, ParamGroup, decay_settings, learning_rate
 
 
@@ -15,6 +15,7 @@ class AdamW(NativeOptimizer):
         params, lr, betas, eps, weight_decay, amsgrad, maximize: As in torch. `weight_decay` keeps
             torch's default of 0.01, so pass 0 for periodic decay alone.
         foreach, capturable: Ignored: the step is always one call that a CUDA graph can capture.
+        differentiable: Must be False, since the step is native.
         fused, pwd_beta, pwd_period: As in `SGD`.
 
     Example:
@@ -22,7 +23,7 @@ class AdamW(NativeOptimizer):
         >>> optimizer = AdamW(model.parameters(), weight_decay=0, pwd_beta=0.5, pwd_period=100)
     """
 
-    _rule = _step.ADAMW
+    _rule = _kernels.Rule.adamw
 
     def __init__(
         self,
@@ -57,7 +58,7 @@ class AdamW(NativeOptimizer):
         }
         super().__init__(params, defaults)
 
-    def _settings(self, group: ParamGroup) -> _step.Settings:
+    def _settings(self, group: ParamGroup) -> _kernels.Settings:
         betas = [number("each of betas", beta, 0.0, 1.0) for beta in group["betas"]]
         if len(betas) != 2 or 1 in betas:
             raise ValueError(f"betas must be two numbers in [0, 1), got {group['betas']}.")
@@ -66,7 +67,7 @@ class AdamW(NativeOptimizer):
             raise ValueError(
                 "the group has Adam's coupled weight_decay, which AdamW cannot continue."
             )
-        return _step.Settings(
+        return _kernels.Settings(
             learning_rate(group),
             weight_decay,
             betas[0],
@@ -79,5 +80,5 @@ class AdamW(NativeOptimizer):
             *decay_settings(group),
         )
 
-    def _state_keys(self, settings: _step.Settings) -> list[str]:
+    def _state_keys(self, settings: _kernels.Settings) -> list[str]:
         return ["step", "exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * settings.amsgrad

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .._checks import integer, number
-from .._layers import check_module, submodule
+from .._utils.checks import integer, number
+from .._utils.layers import check_module, submodule
 from ._cascade import LINEAR, Cascade
 
 
@@ -18,6 +18,9 @@ def pwd_period(steps_per_epoch: int, frequency: float) -> int:
     Args:
         steps_per_epoch: The updates in an epoch. With gradient accumulation, not the batches.
         frequency: The decays in an epoch. It may be below 1.
+
+    Returns:
+        A number of updates, for the `pwd_period` of an optimizer.
 
     Example:
         >>> pwd_period(391, 0.5)

@@ -1,7 +1,6 @@
 """What SGD and AdamW share: the decay clock, eager state, checkpoints and the native call."""
 
 import functools
-import operator
 import warnings
 from collections.abc import Callable
 from typing import Any, overload
@@ -15,10 +14,10 @@ from torch.optim.optimizer import (
     _global_optimizer_pre_hooks,
 )
 
-from .._checks import integer, number
-from ..ops import _step
+from .. import _kernels
+from .._utils.checks import integer, number
+from .._utils.stored import FORMAT, check_format
 
-FORMAT = 1
 ParamGroup = dict[str, Any]
 
 
@@ -44,19 +43,19 @@ def learning_rate(group: ParamGroup) -> float | Tensor:
     return number("lr", lr)
 
 
-def check_format(groups: list[ParamGroup]) -> None:
-    version = max((group.get("regdeep_format", FORMAT) for group in groups), default=FORMAT)
-    if version > FORMAT:
-        raise ValueError(
-            f"this state dict has format {version}, and this regdeep_native reads up to {FORMAT}. "
-            "Upgrade regdeep_native."
-        )
+def check_groups(groups: list[ParamGroup]) -> None:
+    for group in groups:
+        check_format("the state dict", group.get("regdeep_format", FORMAT))
 
 
 class NativeOptimizer(Optimizer):
-    """Every group's "pwd_clock" is one tensor, which puts it in checkpoints and on the device."""
+    """The base of SGD and AdamW.
 
-    _rule: int
+    The count of updates is one tensor that every group holds as "pwd_clock", so that it is in each
+    checkpoint and on the parameters' device.
+    """
+
+    _rule: _kernels.Rule
 
     def __init__(self, params: ParamsT, defaults: ParamGroup) -> None:
         if defaults["differentiable"]:
@@ -65,11 +64,11 @@ class NativeOptimizer(Optimizer):
             )
         super().__init__(params, defaults)
 
-    def _settings(self, group: ParamGroup) -> _step.Settings:
+    def _settings(self, group: ParamGroup) -> _kernels.Settings:
         """The group's options, checked. They are read at every step, since schedulers set them."""
         raise NotImplementedError
 
-    def _state_keys(self, settings: _step.Settings) -> list[str]:
+    def _state_keys(self, settings: _kernels.Settings) -> list[str]:
         raise NotImplementedError
 
     @property
@@ -83,7 +82,11 @@ class NativeOptimizer(Optimizer):
         return int(self.param_groups[0]["pwd_clock"][0])
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Add a group. It joins the clock of the whole run."""
+        """Add a group. It joins the clock of the whole run.
+
+        Args:
+            param_group: A dict of "params" and any options, as in torch.
+        """
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "optimizer contains a parameter group with duplicate")
             super().add_param_group(param_group)
@@ -103,12 +106,12 @@ class NativeOptimizer(Optimizer):
             if p.requires_grad and not p.is_meta and not torch.nn.parameter.is_lazy(p)
         ]
         for param in trained:
-            _step.check_param(param)
+            _kernels.check_param(param)
         for param in trained:
-            _step.conform_state(self.state[param], param, self._state_keys(settings))
+            _kernels.conform_state(self.state[param], param, self._state_keys(settings))
         clock = self.param_groups[0]["pwd_clock"] if self.param_groups else None
         if clock is None:
-            clock = _step.new_clock(trained[0].device if trained else torch.device("cpu"))
+            clock = _kernels.new_clock(trained[0].device if trained else torch.device("cpu"))
         group.update(pwd_clock=clock, regdeep_format=FORMAT)
         self.param_groups.append(group)
 
@@ -125,8 +128,11 @@ class NativeOptimizer(Optimizer):
         """Load a state dict of this class, or of the torch.optim class of the same name.
 
         Options that the state dict lacks, such as `pwd_beta` in torch's, keep their values.
+
+        Args:
+            state_dict: A result of `state_dict()`. It is checked before anything changes.
         """
-        loaded: dict[Tensor, _step.State] = {}
+        loaded: dict[Tensor, _kernels.State] = {}
 
         # As the last and the first hook, these see what the user's hooks made and leave them ours.
         def before(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
@@ -144,10 +150,10 @@ class NativeOptimizer(Optimizer):
             super().load_state_dict(state_dict)
 
     def _read_checkpoint(
-        self, saved: dict[str, Any], states: dict[Tensor, _step.State]
+        self, saved: dict[str, Any], states: dict[Tensor, _kernels.State]
     ) -> list[ParamGroup]:
         """Checks a state dict, fills `states` with copies of its state, and returns its groups."""
-        check_format(saved["param_groups"])
+        check_groups(saved["param_groups"])
         sizes = [len(group["params"]) for group in self.param_groups]
         saved_sizes = [len(dict.fromkeys(group["params"])) for group in saved["param_groups"]]
         if sizes != saved_sizes:
@@ -178,17 +184,20 @@ class NativeOptimizer(Optimizer):
                 if "momentum_buffer" in state:
                     state.setdefault("step", 1)
                 if state or param.requires_grad:
-                    _step.conform_state(state, param, keys)
+                    _kernels.conform_state(state, param, keys)
                     states[param] = state
             groups.append(group)
         if "pwd_clock" in saved["param_groups"][0]:
             updates = int(saved["param_groups"][0]["pwd_clock"][0])
-        groups[0]["pwd_clock"] = _step.new_clock(self.param_groups[0]["pwd_clock"].device, updates)
+        groups[0]["pwd_clock"] = _kernels.new_clock(
+            self.param_groups[0]["pwd_clock"].device, updates
+        )
         return groups
 
     @staticmethod
     def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
         # torch's wrapper of `step` takes as long as a small model's update, so it runs on need.
+        # No public call tells whether a profiler is on or a hook is registered.
         observed = Optimizer.profile_hook_step(func)
 
         @functools.wraps(func)
@@ -210,7 +219,14 @@ class NativeOptimizer(Optimizer):
     @overload
     def step(self, closure: Callable[[], float]) -> float: ...
     def step(self, closure: Callable[[], float] | None = None) -> float | None:
-        """Update the parameters, and decay them if this update ends a period."""
+        """Update the parameters, and decay them if this update ends a period.
+
+        Args:
+            closure: A function that evaluates the model again and returns the loss, as in torch.
+
+        Returns:
+            The closure's loss, or None without one.
+        """
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -221,34 +237,30 @@ class NativeOptimizer(Optimizer):
             self._update()
         return loss
 
-    def _groups(self) -> list[_step.Group]:
-        # A tensor's hash is a Python call. The state is usually in the parameters' order.
-        owners, values = list(self.state), list(self.state.values())
-        groups, end = [], 0
-        for group in self.param_groups:
-            params = group["params"]
-            part = slice(end, end := end + len(params))
-            in_order = end <= len(owners) and all(map(operator.is_, owners[part], params))
-            states = values[part] if in_order else list(map(self.state.get, params))
-            grads = [p.grad for p in params]
-            groups.append(_step.Group(params, grads, states, self._settings(group)))
-        return groups
+    def _groups(self) -> list[_kernels.Group]:
+        return [
+            _kernels.Group(group["params"], None, self.state, self._settings(group))
+            for group in self.param_groups
+        ]
 
     def _update(self) -> None:
         groups, clock = self._groups(), self.param_groups[0]["pwd_clock"]
         scaler = self.__dict__.get("grad_scale"), self.__dict__.get("found_inf")
-        if _step.try_step(self._rule, groups, clock, *scaler):
+        if _kernels.try_step(self._rule, groups, clock, *scaler):
             return
         # The model may have been moved, cast, unfrozen or given new storage since the last step.
         devices = []
         for group in groups:
-            for param, grad in zip(group.params, group.grads, strict=True):
-                if _step.is_active(param, grad, group.settings):
-                    _step.check_param(param)
-                    _step.conform_state(self.state[param], param, self._state_keys(group.settings))
+            for param, grad, _ in group.members():
+                if _kernels.is_active(param, grad, group.settings):
+                    _kernels.check_param(param)
+                    _kernels.conform_state(
+                        self.state[param], param, self._state_keys(group.settings)
+                    )
                     devices.append(param.device)
         if devices and clock.device not in devices:
             self._set_clock(clock := clock.to(devices[0]))
-        _step.general_step(self._rule, self._groups(), clock, *scaler)
+        _kernels.general_step(self._rule, groups, clock, *scaler)
 
+    # Unlike torch.compiler.disable, this does not import torch._dynamo, which takes seconds.
     _update_outside_graph = torch._disable_dynamo(_update)

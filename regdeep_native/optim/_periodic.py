@@ -7,18 +7,21 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .._checks import as_tensor, integer, math_dtype, number
-from ..ops import _step
+from .. import _kernels
+from .._utils.checks import as_tensor, integer, math_dtype, number
 from ._native import ParamGroup, decay_settings
 from ._wrapper import Wrapper
 
 
 class _Decay(Wrapper):
-    """A group's entry `_state` has a dict for each parameter, or None if it does not decay."""
+    """The base of the two decays.
+
+    `_state` names a group's list with a dict for each parameter, or None if it does not decay.
+    """
 
     _state: str
 
-    def _new_state(self, param: Tensor) -> _step.State | None:
+    def _new_state(self, param: Tensor) -> _kernels.State | None:
         raise NotImplementedError
 
     def _check(self, group: ParamGroup) -> None:
@@ -39,27 +42,29 @@ class _Decay(Wrapper):
     def _conform(self, group: ParamGroup) -> None:
         for param, state in zip(group["params"], group[self._state], strict=True):
             if state is not None and not param.is_meta and not torch.nn.parameter.is_lazy(param):
-                _step.check_param(param)
-                _step.conform_state(state, param, [key for key in state if key == "anchor"])
+                _kernels.check_param(param)
+                _kernels.conform_state(state, param, [key for key in state if key == "anchor"])
 
-    def _groups(self) -> list[_step.Group]:
+    def _groups(self) -> list[_kernels.Group]:
         groups = []
         for group in self.param_groups:
             beta, period, frozen = decay_settings(group, *self._options)
             pairs = zip(group["params"], group[self._state], strict=True)
             states = {param: state for param, state in pairs if state is not None and beta != 1}
-            settings = _step.Settings(beta=beta, period=period, decays_frozen=frozen)
+            settings = _kernels.Settings(beta=beta, period=period, decays_frozen=frozen)
             groups.append(
-                _step.Group([*states], [None] * len(states), [*states.values()], settings)
+                _kernels.Group([*states], [None] * len(states), [*states.values()], settings)
             )
         return groups
 
     def _after_step(self, clock: Tensor) -> None:
-        if not _step.try_step(_step.DECAY, self._groups(), clock):
+        if not _kernels.try_step(_kernels.Rule.decay, self._groups(), clock):
             for group in self.param_groups:
                 self._conform(group)
             self._commit(self.param_groups, clock)
-            _step.general_step(_step.DECAY, self._groups(), self.param_groups[0][self._clock])
+            _kernels.general_step(
+                _kernels.Rule.decay, self._groups(), self.param_groups[0][self._clock]
+            )
 
 
 class PeriodicDecay(_Decay):
@@ -79,7 +84,7 @@ class PeriodicDecay(_Decay):
     def __init__(self, optimizer: Optimizer, pwd_beta: float = 1.0, pwd_period: int = 1) -> None:
         super().__init__(optimizer, {"pwd_beta": pwd_beta, "pwd_period": pwd_period})
 
-    def _new_state(self, param: Tensor) -> _step.State:
+    def _new_state(self, param: Tensor) -> _kernels.State:
         return {}
 
 
@@ -118,7 +123,7 @@ class AnchoredDecay(_Decay):
         super().__init__(optimizer, {"anchor_beta": anchor_beta, "anchor_period": anchor_period})
         del self._anchors
 
-    def _new_state(self, param: Tensor) -> _step.State | None:
+    def _new_state(self, param: Tensor) -> _kernels.State | None:
         if param not in self._anchors:
             return None
         anchor = as_tensor("each of anchors", self._anchors[param]).detach()

@@ -3,8 +3,8 @@
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from .._checks import number
-from ..ops import _step
+from .. import _kernels
+from .._utils.checks import number
 from ._native import NativeOptimizer, ParamGroup, decay_settings, learning_rate
 
 
@@ -18,6 +18,7 @@ class SGD(NativeOptimizer):
     Args:
         params, lr, momentum, dampening, weight_decay, nesterov, maximize: As in torch.
         foreach: Ignored: the step is always one call.
+        differentiable: Must be False, since the step is native.
         fused: True lets a `GradScaler` skip an overflow without waiting for the GPU.
         pwd_beta: The decay factor, in [0, 1]. 1 turns the decay off.
         pwd_period: The number of updates from one decay to the next.
@@ -31,7 +32,7 @@ class SGD(NativeOptimizer):
         1
     """
 
-    _rule = _step.SGD
+    _rule = _kernels.Rule.sgd
 
     def __init__(
         self,
@@ -66,8 +67,8 @@ class SGD(NativeOptimizer):
         }
         super().__init__(params, defaults)
 
-    def _settings(self, group: ParamGroup) -> _step.Settings:
-        return _step.Settings(
+    def _settings(self, group: ParamGroup) -> _kernels.Settings:
+        return _kernels.Settings(
             learning_rate(group),
             number("weight_decay", group["weight_decay"]),
             number("momentum", group["momentum"]),
@@ -80,5 +81,5 @@ class SGD(NativeOptimizer):
             *decay_settings(group),
         )
 
-    def _state_keys(self, settings: _step.Settings) -> list[str]:
+    def _state_keys(self, settings: _kernels.Settings) -> list[str]:
         return ["step", "momentum_buffer"] if settings.momentum else ["step"]

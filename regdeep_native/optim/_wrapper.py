@@ -1,4 +1,4 @@
-"""An optimizer that does something more after each step of another one."""
+"""Wraps an optimizer, to run a regularizer after each of its steps."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..ops import _step
-from ._native import FORMAT, ParamGroup, check_format
+from .. import _kernels
+from .._utils.stored import FORMAT
+from ._native import ParamGroup, check_groups
 
 
 class Wrapper(Optimizer):
-    """All that it keeps is in the inner optimizer's groups, and so in that one's state dict.
+    """The base of the periodic regularizers. Their state lives in the inner optimizer's groups.
 
     A `GradScaler` does not call its step on an overflow, so the clock counts applied updates.
     """
@@ -30,7 +31,7 @@ class Wrapper(Optimizer):
         self._options = options
         groups = [self._completed(group) for group in optimizer.param_groups]
         self.__setstate__({"optimizer": optimizer})
-        self._commit(groups, _step.new_clock(torch.device("cpu")))
+        self._commit(groups, _kernels.new_clock(torch.device("cpu")))
 
     def _check(self, group: ParamGroup) -> None:
         raise NotImplementedError
@@ -75,7 +76,11 @@ class Wrapper(Optimizer):
         self.optimizer.zero_grad(set_to_none)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Add a group. It joins the clock of the whole run."""
+        """Add a group. It joins the clock of the whole run.
+
+        Args:
+            param_group: A dict of "params" and any options, as in torch.
+        """
         self._check({**self._options, **param_group, "params": []})
         self.optimizer.add_param_group(param_group)
         *old, new = self.param_groups
@@ -85,8 +90,12 @@ class Wrapper(Optimizer):
         return self.optimizer.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load a state dict of this class, or of the inner optimizer alone."""
-        check_format(state_dict["param_groups"])
+        """Load a state dict of this class, or of the inner optimizer alone.
+
+        Args:
+            state_dict: A result of `state_dict()`.
+        """
+        check_groups(state_dict["param_groups"])
         prefix = self._clock.removesuffix("_clock")
         kept = [{k: v for k, v in g.items() if k.startswith(prefix)} for g in self.param_groups]
         self.optimizer.load_state_dict(state_dict)
@@ -94,7 +103,14 @@ class Wrapper(Optimizer):
         self._commit([self._completed(group) for group in groups], groups[0][self._clock])
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Take the inner optimizer's step, and act if it ends a period."""
+        """Take the inner optimizer's step, and act if it ends a period.
+
+        Args:
+            closure: A function that evaluates the model again and returns the loss, as in torch.
+
+        Returns:
+            The closure's loss, or None without one.
+        """
         return self._step(closure)
 
     @torch._disable_dynamo

@@ -25,6 +25,10 @@ def learning_curves(
     Args:
         stages: For each stage, a value for each of its epochs.
         labels: A name for each stage. By default "stage 1", "stage 2", ...
+        ylabel: The name of the values.
+
+    Returns:
+        A matplotlib `Figure`.
     """
     curves = [_numbers(stage) for stage in stages]
     labels = [f"stage {s + 1}" for s in range(len(curves))] if labels is None else labels
@@ -49,6 +53,9 @@ def activity_histogram(features: Any) -> Figure:
     Args:
         features: (rows, units) probabilities, of which those above ½ are on; or a dict of several
             models' features by name.
+
+    Returns:
+        A matplotlib `Figure`.
     """
     named = features if isinstance(features, Mapping) else {"": features}
     tables = [_numbers(values) for values in named.values()]
@@ -71,6 +78,12 @@ def decay_heat_map(
 
     Args:
         values: (betas, frequencies). NaN marks a run that diverged.
+        betas: The decay factor of each row of `values`.
+        frequencies: The decays in an epoch, for each column.
+        label: The name of the values.
+
+    Returns:
+        A matplotlib `Figure`.
     """
     grid = _numbers(values)
     if grid.shape != (len(betas), len(frequencies)) or grid.size == 0:

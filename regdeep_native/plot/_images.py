@@ -9,7 +9,7 @@ from matplotlib import pyplot as plt
 from matplotlib.figure import Figure
 from torch import Tensor, nn
 
-from .._checks import as_tensor, integer
+from .._utils.checks import as_tensor, integer
 
 
 def scale_ladder(scales: Any, labels: Sequence[object] | None = None) -> Figure:
@@ -18,6 +18,9 @@ def scale_ladder(scales: Any, labels: Sequence[object] | None = None) -> Figure:
     Args:
         scales: (S, C, H, W) or (S, N, C, H, W), in [0, 1] or uint8.
         labels: A title for each scale. By default "scale 0", "scale 1", ...
+
+    Returns:
+        A matplotlib `Figure`.
     """
     images = _pixels("scales", scales)
     if images.dim() not in (4, 5):
@@ -35,6 +38,9 @@ def filters(weight: Any, shape: Sequence[int] | None = None, columns: int | None
         weight: (K, C, H, W), (K, H, W) or (K, values), or a module with such a `weight`.
         shape: (H, W) or (C, H, W) of a flat filter. By default it is square, and grey if it can be.
         columns: The width of the grid. By default the grid is about square.
+
+    Returns:
+        A matplotlib `Figure`.
     """
     images = _pixels("weight", weight.weight if isinstance(weight, nn.Module) else weight)
     images = _unflatten("weight", images, shape)
@@ -57,6 +63,10 @@ def atoms(
         layer: A fitted dictionary layer, a network (for its first layer), or the atoms themselves.
         shape: As in `filters`.
         count: The most atoms to draw.
+        columns: As in `filters`.
+
+    Returns:
+        A matplotlib `Figure`.
     """
     layer = layer.layers[0] if hasattr(layer, "layers") else layer
     rows = _pixels("atoms", layer.atoms if isinstance(layer, nn.Module) else layer)
@@ -73,6 +83,9 @@ def chain_samples(
         states: (times, chains, ...) in [0, 1], or a list of each time's states.
         steps: The number of rounds at each time. By default 1, 2, ...
         shape: As in `filters`.
+
+    Returns:
+        A matplotlib `Figure`.
     """
     if isinstance(states, (list, tuple)) and states:
         states = torch.stack([_pixels("states", state) for state in states])

@@ -2,8 +2,12 @@
 
 from ._conv import ConvEigenRBM, ConvRBM
 from ._dbn import DBN
-from ._eigen import aic, eigen_filters, nearest_neighbor_error, select_filters
-from ._rbm import RBM, EigenRBM
+from ._dense import RBM
+from ._eigen import EigenRBM
+from ._filters import eigen_filters
+from ._fit import persistent_epoch as _persistent_epoch  # noqa: F401  (for `estimators`)
+from ._likelihood import Estimate
+from ._selection import Selection, aic, nearest_neighbor_error, select_filters
 
 __all__ = [
     "DBN",
@@ -11,6 +15,8 @@ __all__ = [
     "ConvEigenRBM",
     "ConvRBM",
     "EigenRBM",
+    "Estimate",
+    "Selection",
     "aic",
     "eigen_filters",
     "nearest_neighbor_error",

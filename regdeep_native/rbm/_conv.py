@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._checks import choice, integer
-from .._gibbs_args import MAX_UNITS
-from ._network import ConvNetwork
-from ._rbm import Device, filter_bank
-from ._trainable import Trainable
+from .._args.gibbs import MAX_UNITS
+from .._utils.checks import choice, integer
+from ._base import Trainable
+from ._dense import Device
+from ._eigen import filter_bank
+from ._parameters import ConvNetwork
 from ._units import Units
 
 
@@ -35,7 +36,11 @@ class _Convolutional(Trainable):
         integer("the number of units in a layer", units, 1, MAX_UNITS)
 
     def forward(self, v: Tensor) -> Tensor:
-        """The feature maps p(h | v), (rows, n_filters, height − k + 1, width − k + 1)."""
+        """The feature maps p(h | v), (rows, n_filters, height − k + 1, width − k + 1).
+
+        Args:
+            v: (rows, channels, height, width) images, or the same as flat rows.
+        """
         return super().forward(v).unflatten(1, (self.n_filters, *self._network().map_size))
 
     def extra_repr(self) -> str:
@@ -67,6 +72,7 @@ class ConvRBM(_Convolutional):
         n_filters: The number of maps.
         kernel_size: A filter's side, or its (height, width).
         visible: "bernoulli" or "gaussian".
+        device, dtype: Those of the parameters, as in `nn.Linear`.
 
     Attributes:
         weight: (n_filters, channels, *kernel_size), as in `nn.Conv2d`.
@@ -100,6 +106,7 @@ class ConvEigenRBM(_Convolutional):
     """A `ConvRBM` whose filters are mixtures of a fixed bank, so their size costs no parameters.
 
     Args:
+        shape, n_filters, visible, device, dtype: As in `ConvRBM`.
         filters: (ρ, channels, k, k), such as `eigen_filters(images, ρ, patch=k)`.
 
     Attributes:

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .._checks import integer
-from ._network import ConvNetwork
-from ._rbm import RBM
-from ._trainable import Fed, Trainable
+from .._utils.checks import integer
+from ._base import Fed, Trainable
+from ._dense import RBM
+from ._parameters import ConvNetwork
 from ._units import Units
 
 
@@ -100,7 +100,12 @@ class DBN(nn.Module):
         return list(self.layers)
 
     def forward(self, v: Tensor, depth: int | None = None) -> Tensor:
-        """The features after `depth` layers; by default, after all."""
+        """The features of a layer, (rows, ...).
+
+        Args:
+            v: (rows, ...) visible states, as `fit` takes them.
+            depth: The number of layers to go through. By default all.
+        """
         count = len(self.layers)
         for layer in self._machines()[
             : count if depth is None else integer("depth", depth, 1, count)
@@ -109,9 +114,16 @@ class DBN(nn.Module):
         return v
 
     def fit(self, data: Any, *args: Any, **options: Any) -> "DBN":
-        """Train each layer in turn with these arguments of `RBM.fit`, and return the stack.
+        """Train each layer in turn.
 
         A layer with every parameter frozen is skipped. Features are computed a batch at a time.
+
+        Args:
+            data: As in `RBM.fit`, for the lowest layer.
+            args, options: The other arguments of `RBM.fit`, for every layer.
+
+        Returns:
+            The stack itself.
         """
         if isinstance(data, Iterator) and len(self.layers) > 1:
             raise ValueError("data is an iterator, which the first layer would use up.")
@@ -129,7 +141,14 @@ class DBN(nn.Module):
     def sample(
         self, n: int, steps: int = 1000, *, generator: torch.Generator | None = None
     ) -> Tensor:
-        """Run `n` chains in the top RBM, and draw each layer below from the one above."""
+        """Run chains in the top RBM, and draw each layer below from the one above.
+
+        Args:
+            n, steps, generator: As in `RBM.sample`.
+
+        Returns:
+            (n, ...) visible states of the lowest layer.
+        """
         *lower, top = self._machines()
         state = top.sample(n, steps, generator=generator)
         for layer in reversed(lower):
@@ -139,8 +158,13 @@ class DBN(nn.Module):
     def to_sequential(self, classes: int | None = None) -> nn.Sequential:
         """A copy of the stack as linear or convolutional layers and sigmoids, for fine-tuning.
 
-        An Eigen layer keeps its bank fixed, so it stays in its subspace. With `classes`, a new
-        linear classifier ends the network.
+        An Eigen layer keeps its bank fixed, so it stays in its subspace.
+
+        Args:
+            classes: If given, a new linear classifier with that many outputs ends the network.
+
+        Returns:
+            An `nn.Sequential`.
         """
         modules = [module for layer in self._machines() for module in _feed_forward(layer)]
         if classes is not None:

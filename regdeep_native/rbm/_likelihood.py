@@ -7,15 +7,20 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from ..ops._rbm_kernels import draw
-from ._network import Network
+from .._kernels import draw
+from ._parameters import Network
 from ._units import BINARY, softplus
 
 MAX_EXACT_BITS = 25
 
 
 class Estimate(NamedTuple):
-    """A value and its standard error, which is 0 for an exact one."""
+    """An estimate of log Z.
+
+    Attributes:
+        value: In nats.
+        error: Its standard error, which is 0 for an exact one.
+    """
 
     value: float
     error: float

@@ -7,8 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .._checks import check_finite
-from .._gibbs_args import check_range
+from .. import _kernels
+from .._args.gibbs import check_range, range_message
+from .._utils.checks import check_finite, finite_message, math_dtype
+
+_ONE_HOT_SLACK = 0.02
 
 
 def softplus(a: Tensor) -> Tensor:
@@ -17,7 +20,7 @@ def softplus(a: Tensor) -> Tensor:
 
 
 class Units(NamedTuple):
-    """A site is one unit, or the one-hot group of a categorical variable."""
+    """A kind of visible unit. A "site" is one variable: a unit, or a one-hot group of them."""
 
     family: str
     categories: int = 1
@@ -74,12 +77,43 @@ class Units(NamedTuple):
             check_range(name, rows)
         elif self.family == "gaussian":
             check_finite(name, rows)
-        elif not ((rows >= 0).all() and ((self.sites(rows).sum(-1) - 1).abs() < 0.02).all()):
+        elif not (self._gaps(rows) < _ONE_HOT_SLACK).all():
             raise ValueError(
                 f"{name} must hold whole numbers from 0 to {self.categories - 1}, or one-hot rows "
                 f"of {self.categories}, with no NaN. For more categories, make the model with "
                 "categories= that number."
             )
+
+    def screen(self, name: str, rows: Tensor) -> None:
+        """`check`, but a GPU reports its error later, as `regdeep_native.synchronize` says."""
+        if rows.is_cuda:
+            _kernels.screen(*self._bounds(name, rows.detach()))
+        else:
+            self.check(name, rows)
+
+    def checked(self, name: str, rows: Tensor) -> Tensor:
+        """`rows` after `screen`. On a GPU, the bad values are NaN."""
+        if rows.is_cuda:
+            taint = _kernels.taint(*self._bounds(name, rows.detach())).to(rows.dtype)
+            return (self.sites(rows) + taint[..., None]).flatten(1)
+        if rows.is_cpu and not torch.compiler.is_compiling():
+            self.check(name, rows)
+        return rows
+
+    def _bounds(self, name: str, rows: Tensor) -> tuple[Tensor, float, float, str]:
+        """A value for each site, the range that it must lie in, and the error if it does not."""
+        if self.family == "bernoulli":
+            return rows, 0, 1, range_message(name)
+        if self.family == "gaussian":
+            most = _kernels.LARGEST[math_dtype(rows.dtype)]
+            return rows, -most, most, finite_message(name)
+        message = f"{name} must hold whole numbers below categories, or one-hot rows, with no NaN."
+        return self._gaps(rows), 0, _ONE_HOT_SLACK, message
+
+    def _gaps(self, rows: Tensor) -> Tensor:
+        """How far each categorical site is from a distribution."""
+        sites = self.sites(rows)
+        return (sites.sum(-1) - 1).abs() + (sites < 0).any(-1)
 
 
 BINARY = Units("bernoulli")

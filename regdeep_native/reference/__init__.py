@@ -3,6 +3,7 @@
 They take the same arguments as their native twins, and are much slower.
 """
 
+from .._args.gibbs import Gradients
 from ._bilateral import bilateral_filter, bilateral_scale_space
 from ._gibbs import contrastive_divergence, draw_units, gibbs_sample
 from ._optim import SGD, AdamW
@@ -11,6 +12,7 @@ from ._sparse import group_lasso, lasso, omp
 __all__ = [
     "SGD",
     "AdamW",
+    "Gradients",
     "bilateral_filter",
     "bilateral_scale_space",
     "contrastive_divergence",

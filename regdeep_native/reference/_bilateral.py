@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._bilateral_args import Call, Radius, Scales, Sigma, SpaceSigma, check, parse
-from .._checks import math_dtype
+from .._args.bilateral import Call, Radius, Scales, Sigma, SpaceSigma, check, parse
+from .._utils.checks import math_dtype
 
 
 def bilateral_filter(

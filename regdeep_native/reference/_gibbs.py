@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from .. import _gibbs_args as args
-from .._checks import as_tensor, math_dtype
-from .._gibbs_args import Gradients
+from .._args import gibbs as args
+from .._args.gibbs import Gradients
+from .._utils.checks import as_tensor, math_dtype
 from ._philox import uniforms
 
 
@@ -96,6 +96,5 @@ def contrastive_divergence(
 def _states(name: str, states: Tensor, weight: Tensor) -> Tensor:
     states = as_tensor(name, states).detach()
     args.check_states(name, states, weight)
-    if states.is_cpu:
-        args.check_range(name, states)
+    args.check_range(name, states)
     return states.to(weight.dtype)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .. import _sparse_args as args
-from .._checks import as_tensor, check_finite, integer, math_dtype, number
+from .._args import sparse as args
+from .._utils.checks import as_tensor, check_finite, integer, math_dtype, number
 
 
 def _checked(x: Any, dictionary: Any) -> tuple[Tensor, Tensor, torch.dtype]:

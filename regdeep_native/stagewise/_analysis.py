@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._checks import as_tensor, integer, math_dtype, number
-from .._layers import POOLS, evaluating, submodule
+from .._utils.checks import as_tensor, integer, math_dtype, number
+from .._utils.devices import full_precision
+from .._utils.layers import POOLS, evaluating, submodule
 
 _TILE = 1024
 
@@ -37,8 +38,9 @@ def hsic(features: Any, labels: Any) -> float:
         y = nn.functional.one_hot(y.unique(return_inverse=True)[1])
     dtype = math_dtype(z.dtype)
     z, y = _centred("features", z.to(dtype)), _centred("labels", y.to(z.device, dtype))
-    norms = _kernel_norm(z) * _kernel_norm(y)
-    return float((y.T @ z).double().square().sum()) / norms if norms else 0.0
+    with full_precision(z.device):
+        norms = _kernel_norm(z) * _kernel_norm(y)
+        return float((y.T @ z).double().square().sum()) / norms if norms else 0.0
 
 
 def _centred(name: str, values: Tensor) -> Tensor:
@@ -71,8 +73,14 @@ def hsic_by_layer(
     """`hsic` of the outputs of some layers, in evaluation mode, as in figure 6.3a.
 
     Args:
+        model: The network.
         inputs: (N, ...) inputs as the model takes them, on any device.
+        labels: As in `hsic`.
         layers: Names of `model.named_modules()`. By default the pooling and linear layers.
+        batch_size: The inputs in one forward pass.
+
+    Returns:
+        A dict from each layer's name to its value.
     """
     inputs, batch_size = as_tensor("inputs", inputs), integer("batch_size", batch_size, 1)
     if layers is None:

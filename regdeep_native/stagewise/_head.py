@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._layers import evaluating, submodule
+from .._utils.layers import evaluating, submodule
 
 
 class _Trace(NamedTuple):

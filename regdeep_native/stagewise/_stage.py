@@ -2,21 +2,18 @@
 
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 from torch.optim import Optimizer
 from torch.utils.data import Subset
 
-from .. import ops, optim
-from .._checks import as_tensor, integer, number
-from .._layers import subsample
-
-if TYPE_CHECKING:
-    from ._stages import Stages
+from .. import _kernels, ops, optim
+from .._utils.checks import as_tensor, integer, number
+from .._utils.layers import subsample
+from ._progress import Progress
 
 
 def soften_labels(labels: Any, n_classes: int, softness: float, teacher: Any = None) -> Tensor:
@@ -28,8 +25,12 @@ def soften_labels(labels: Any, n_classes: int, softness: float, teacher: Any = N
 
     Args:
         labels: (N,) class numbers.
+        n_classes: The number of classes.
         softness: From 0, the true labels, to 1, uniform labels or the teacher's.
         teacher: (N, n_classes) logits. Divide them by a temperature to soften them more.
+
+    Returns:
+        (N, n_classes) probabilities.
 
     Example:
         >>> soften_labels(torch.tensor([1]), 2, 0.2)
@@ -37,11 +38,16 @@ def soften_labels(labels: Any, n_classes: int, softness: float, teacher: Any = N
     """
     labels, n_classes = as_tensor("labels", labels), integer("n_classes", n_classes, 1)
     softness = number("softness", softness, 0.0, 1.0)
-    if labels.dim() != 1 or (
-        labels.is_cpu and not torch.isin(labels, torch.arange(n_classes)).all()
-    ):
-        raise ValueError(f"labels must be one class number from 0 to {n_classes - 1} for each row.")
-    targets = F.one_hot(labels.long(), n_classes) * (1 - softness) + softness / n_classes
+    message = f"labels must be one class number from 0 to {n_classes - 1} for each row."
+    if labels.dim() != 1:
+        raise ValueError(message)
+    matches = labels[:, None] == torch.arange(n_classes, device=labels.device)
+    targets, known = matches * (1 - softness) + softness / n_classes, matches.any(1, keepdim=True)
+    if labels.is_cuda:
+        message = "labels must be one class number from 0 to n_classes - 1 for each row."
+        targets += _kernels.taint(known, 1, 1, message)
+    elif labels.is_cpu and not known.all():
+        raise ValueError(message)
     if teacher is None:
         return targets
     teacher = as_tensor("teacher", teacher).detach().to(targets)
@@ -55,6 +61,10 @@ def soften_labels(labels: Any, n_classes: int, softness: float, teacher: Any = N
 class Stage:
     """One stage of `Stages`. It can be pickled, and so used in a DataLoader's workers.
 
+    Args:
+        index, size, scale, softness, fraction: The attributes below. `Stages` makes each stage.
+        bilateral, seed: As in `Stages`.
+
     Attributes:
         index: Its place in the schedule, from 0.
         size: The (height, width) of its images, or None if they keep their own.
@@ -63,28 +73,35 @@ class Stage:
         fraction: Its share of the training set.
     """
 
+    _progress: Progress  # given by Stages, and left out of a pickle
+
     def __init__(
         self,
-        run: "Stages",
         index: int,
         size: tuple[int, int] | None,
         scale: int,
         softness: float,
         fraction: float,
+        bilateral: dict[str, Any],
+        seed: int,
     ) -> None:
-        self._run, self.index, self.size, self.scale = run, index, size, scale
+        self.index, self.size, self.scale = index, size, scale
         self.softness, self.fraction = softness, fraction
-        self._bilateral, self._seed, self._classes = run._bilateral, run._seed, 0
+        self._bilateral, self._seed, self._classes = bilateral, seed, 0
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_run"}
+        return {name: value for name, value in vars(self).items() if name != "_progress"}
 
     def __repr__(self) -> str:
         names = ("index", "size", "scale", "softness", "fraction")
         return f"Stage({', '.join(f'{name}={getattr(self, name)}' for name in names)})"
 
     def inputs(self, images: Any) -> Tensor:
-        """(C, H, W) or (N, C, H, W) images, filtered to this stage's scale and then sub-sampled."""
+        """The images, filtered to this stage's scale and then sub-sampled to its size.
+
+        Args:
+            images: (C, H, W) or (N, C, H, W), at full size.
+        """
         images = as_tensor("images", images)
         if images.dim() not in (3, 4):
             raise ValueError(
@@ -101,15 +118,23 @@ class Stage:
         )
 
     def targets(self, labels: Any, teacher: Any = None) -> Tensor:
-        """`soften_labels` at this stage's softness."""
+        """`soften_labels` at this stage's softness, (N, classes).
+
+        Args:
+            labels, teacher: As in `soften_labels`.
+        """
         return soften_labels(labels, self._classes, self.softness, teacher)
 
     def subset(self, data: Any, order: Any = None) -> Any:
         """This stage's share of a tensor, an array or a dataset. It holds every smaller share.
 
         Args:
+            data: The whole training set.
             order: The samples' indices in the order in which they join, easy ones first for
                 example. By default a random order, the same in every call, stage and process.
+
+        Returns:
+            Rows of a tensor or an array, a `Subset` of a dataset, or at a share of 1 `data` itself.
         """
         count = len(data)
         if order is None:
@@ -130,10 +155,17 @@ class Stage:
         """`optim.AnchoredDecay` toward the features of the previous stage. Call it before training.
 
         The new classifier has no anchor, and the first stage returns `optimizer` as it is.
+
+        Args:
+            optimizer: This stage's optimizer.
+            anchor_beta, anchor_period: As in `optim.AnchoredDecay`.
+
+        Returns:
+            The optimizer to use in its place.
         """
         if self.index == 0:
             return optimizer
-        new = {param for layer in self._run._head.layers for param in layer.parameters()}
+        new = self._progress.classifier()
         carried = [p for group in optimizer.param_groups for p in group["params"] if p not in new]
         return optim.AnchoredDecay(optimizer, anchor_beta, anchor_period, carried)
 
@@ -141,7 +173,8 @@ class Stage:
         """The numbers of the epochs that this stage has yet to run, out of `count`.
 
         Args:
+            count: The stage's epochs in all.
             stateful: This stage's optimizer, scheduler and the like. `Stages.state_dict` saves
                 them, and a resumed run restores them here.
         """
-        return self._run._epochs(self.index, integer("count", count, 0), stateful)
+        return self._progress.epochs(self.index, integer("count", count, 0), stateful)

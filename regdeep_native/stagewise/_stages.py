@@ -1,19 +1,18 @@
-"""The schedule of stages, and the place that a run has reached in it."""
+"""The schedule of stages, and its checkpoints."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
-from .._bilateral_args import MAX_SCALE
-from .._checks import as_tensor, integer, number
-from .._layers import check_module
+from .._args.bilateral import MAX_SCALE
+from .._utils.checks import as_tensor, integer, number
+from .._utils.layers import check_module
+from .._utils.stored import FORMAT, check_format
 from ._head import Head
+from ._progress import Progress
 from ._stage import Stage
-
-FORMAT = 1
 
 
 class Stages:
@@ -81,14 +80,24 @@ class Stages:
             )
             for i in range(max(lengths.values()))
         ]
-        self._stages = [Stage(self, index, *row) for index, row in enumerate(self._schedule)]
-        self.model, self._head = model, Head(model, head, [s.inputs(example) for s in self._stages])
+        self._stages = [
+            Stage(index, *row, self._bilateral, self._seed)
+            for index, row in enumerate(self._schedule)
+        ]
+        self.model = model
+        self._share(Progress(model, Head(model, head, [s.inputs(example) for s in self._stages])))
+
+    def _share(self, progress: Progress) -> None:
+        self._progress = progress
         for stage in self._stages:
-            stage._classes = self._head.classes
-        # The stage that the classifier was made for, its epochs so far, and whether it has ended.
-        self._index, self._epoch, self._ended = -1, 0, True
-        self._stateful: Sequence[Any] = ()
-        self._saved: list[Any] | None = None
+            stage._progress, stage._classes = progress, progress.head.classes
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_progress" not in state:  # release 2bfe8eb kept its fields here
+            names = ("head", "index", "epoch", "ended", "stateful", "saved")
+            state["_progress"] = Progress(state["model"], *(state.pop(f"_{n}") for n in names))
+        vars(self).update(state)
+        self._share(self._progress)
 
     def __len__(self) -> int:
         return len(self._stages)
@@ -99,72 +108,44 @@ class Stages:
 
     def __iter__(self) -> Iterator[Stage]:
         """The stages that have not ended."""
-        while not self._ended or self._index + 1 < len(self):
-            if self._ended:
-                self._head.renew(self._index + 1)
-                self._index, self._epoch, self._ended = self._index + 1, 0, False
-                self._stateful, self._saved = (), None
-            yield self._stages[self._index]
-            self._ended = True
-
-    def _epochs(self, index: int, count: int, stateful: Sequence[Any]) -> Iterator[int]:
-        if index != self._index:
-            raise ValueError(f"stage {index} is not the one that the loop over the stages is at.")
-        own = set(self.model.parameters())
-        new = {p for layer in self._head.layers for p in layer.parameters() if p.requires_grad}
-        held = [
-            p
-            for o in stateful
-            if isinstance(o, Optimizer)
-            for g in o.param_groups
-            for p in g["params"]
-        ]
-        if new.difference(held) and not own.issuperset(held):
-            raise ValueError(
-                "the optimizer holds an earlier classifier. Build it inside the loop over the "
-                "stages."
-            )
-        if self._saved is not None:
-            if len(self._saved) != len(stateful):
-                raise ValueError(
-                    f"the checkpoint holds {len(self._saved)} stateful objects, got "
-                    f"{len(stateful)}."
-                )
-            for item, state in zip(stateful, self._saved, strict=True):
-                item.load_state_dict(state)
-        self._stateful, self._saved = stateful, None
-        while self._epoch < count:
-            self._epoch += 1
-            yield self._epoch - 1
+        progress = self._progress
+        while not progress.ended or progress.index + 1 < len(self):
+            if progress.ended:
+                progress.begin_next()
+            yield self._stages[progress.index]
+            progress.ended = True
 
     def state_dict(self) -> dict[str, Any]:
         """The model, the place in the schedule, and what `Stage.epochs` was given.
 
         Save it at the end of an epoch: the epoch that is running counts as done.
         """
+        progress = self._progress
         return {
             "format": FORMAT,
             "schedule": list(self._schedule),
             "seed": self._seed,
-            "place": (self._index, self._epoch, self._ended),
+            "place": (progress.index, progress.epoch, progress.ended),
             "model": self.model.state_dict(),
-            "stateful": [item.state_dict() for item in self._stateful] or self._saved,
+            "stateful": [item.state_dict() for item in progress.stateful] or progress.saved,
         }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Restore the model, with the classifier of the saved stage. The next loop starts there."""
-        if state_dict.get("format") != FORMAT:
-            raise ValueError(
-                f"this is not a state dict of Stages in format {FORMAT}. If a later release saved "
-                "it, upgrade regdeep_native."
-            )
+        """Restore the model, with the classifier of the saved stage. The next loop starts there.
+
+        Args:
+            state_dict: A result of `state_dict()`, from a run with the same schedule and seed.
+        """
+        if not {"format", "schedule"} <= state_dict.keys():
+            raise ValueError("this is not a state dict of Stages.")
+        check_format("the state dict", state_dict["format"])
         if (state_dict["schedule"], state_dict["seed"]) != (self._schedule, self._seed):
             raise ValueError(
                 f"the checkpoint has the schedule {state_dict['schedule']} and the seed "
                 f"{state_dict['seed']}, but this run has {self._schedule} and {self._seed}."
             )
-        index, saved = state_dict["place"][0], state_dict["model"]
-        shapes = self._head.shapes(index) if index >= 0 else {}
+        progress, index, saved = self._progress, state_dict["place"][0], state_dict["model"]
+        shapes = progress.head.shapes(index) if index >= 0 else {}
         own = self.model.state_dict(keep_vars=True)
         for name in {**own, **saved}:
             value = own.get(name)
@@ -179,10 +160,10 @@ class Stages:
                 raise ValueError(f"the checkpoint is of another model: {name!r} does not fit.")
         if index >= 0:
             with torch.random.fork_rng(devices=[]):
-                self._head.renew(index)
+                progress.head.renew(index)
         self.model.load_state_dict(saved)
-        self._index, self._epoch, self._ended = state_dict["place"]
-        self._stateful, self._saved = (), state_dict["stateful"]
+        progress.index, progress.epoch, progress.ended = state_dict["place"]
+        progress.stateful, progress.saved = (), state_dict["stateful"]
 
 
 def _size(size: Any, full: Sequence[int]) -> tuple[int, int]:

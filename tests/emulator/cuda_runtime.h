@@ -11,6 +11,7 @@
 #define __device__
 #define __host__
 #define __shared__
+#define __align__(bytes)
 #define __grid_constant__
 #define __forceinline__ inline
 #define __launch_bounds__(...)
@@ -28,6 +29,7 @@ enum cudaError_t {
   cudaErrorLaunchFailure,
   cudaErrorInsufficientDriver,
   cudaErrorNoKernelImageForDevice,
+  cudaErrorUnsupportedPtxVersion,
 };
 using cudaStream_t = struct CUstream_st*;
 struct cudaLaunchConfig_t {
@@ -39,13 +41,18 @@ struct cudaLaunchConfig_t {
 const char* cudaGetErrorString(cudaError_t status);
 cudaError_t cudaGetDevice(int* device);
 cudaError_t cudaSetDevice(int device);
+inline void cudaDriverGetVersion(int* version) { *version = CUDART_VERSION; }
 inline cudaError_t cudaGetLastError() { return cudaSuccess; }
 
 namespace emulator {
 cudaError_t launch(const cudaLaunchConfig_t& config, const std::function<void()>& thread);
-// Waits for the whole warp, and returns the value that each of its lanes gave.
+// Waits for the lanes of `mask`, and returns the value that each of them gave.
 const std::uint64_t* exchange(unsigned mask, std::uint64_t value);
 int lane();
+// Lets other blocks run first.
+void yield_block();
+// Fails the launch unless `condition` holds.
+void require(bool condition, const char* fault);
 }  // namespace emulator
 
 template <class... Params>
@@ -62,31 +69,52 @@ inline double cospi(double x) { return std::cos(M_PI * x); }
 inline float cospif(float x) { return float(cospi(x)); }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 
+struct alignas(16) uint4 {
+  unsigned x, y, z, w;
+};
+
+template <class T>
+T* aligned_access(T* address) {
+  emulator::require(reinterpret_cast<std::uintptr_t>(address) % sizeof(T) == 0,
+                    "misaligned address");
+  return address;
+}
 template <class T>
 T __ldg(const T* address) {
-  return *address;
+  return *aligned_access(address);
+}
+template <class T>
+T __ldca(const T* address) {
+  return *aligned_access(address);
+}
+template <class T>
+void __stwb(T* address, T value) {
+  *aligned_access(address) = value;
 }
 
-// Threads change only at barriers, so a plain update is atomic.
+// No other thread runs inside a plain update, so it is atomic. An atomic is how blocks tell each
+// other of their progress, so it is where the others get ahead.
 template <class T>
 T atomicAdd(T* address, T value) {
   const T old = *address;
   *address = old + value;
+  emulator::yield_block();
   return old;
 }
 
 template <class T>
 T __shfl_xor_sync(unsigned mask, T value, int gap) {
+  const int source = emulator::lane() ^ gap;
+  emulator::require(source < 32 && mask >> source & 1, "a shuffle read a lane outside its mask");
   std::uint64_t word = 0;
   std::memcpy(&word, &value, sizeof value);
-  const std::uint64_t* all = emulator::exchange(mask, word);
-  std::memcpy(&value, all + (emulator::lane() ^ gap), sizeof value);
+  std::memcpy(&value, emulator::exchange(mask, word) + source, sizeof value);
   return value;
 }
 
 inline unsigned __ballot_sync(unsigned mask, bool vote) {
   const std::uint64_t* all = emulator::exchange(mask, vote);
   unsigned votes = 0;
-  for (int lane = 0; lane < 32; ++lane) votes |= unsigned(all[lane]) << lane;
-  return votes;
+  for (int lane = 0; lane < 32; ++lane) votes |= unsigned(all[lane] & 1) << lane;
+  return votes & mask;
 }

@@ -1,0 +1,160 @@
+// Reads tensors through the C functions of torch's stable ABI, in the library that torch has
+// loaded. They take a third of the time of DLPack's exchange table, which torch has only from 2.10
+// on.
+#include <dlfcn.h>
+
+#include "common/tensor.h"
+
+namespace regdeep {
+namespace {
+
+class StableAbi {
+ public:
+  template <class T>
+  using Getter = std::int32_t (*)(const void* handle, T* result);  // returns 0 on success
+
+  Getter<void*> data;
+  Getter<int64_t> ndim;
+  Getter<const int64_t*> size, stride;
+  Getter<std::int32_t> dtype, layout, device_type, device_index;
+  std::int32_t strided, dtypes[int(DType::kOther)];
+  PyTypeObject *tensor_type, *parameter_type;
+  std::size_t handle_offset;
+  // Through Python, a gradient and a version counter take half of an optimizer's host time. These
+  // C++ functions are not in the stable ABI, so they are null for any torch newer than the tested.
+  const void* (*gradient)(const void* tensor) = nullptr;  // c10::TensorImpl::grad
+  void (*bump_version)(const void* handle) = nullptr;     // torch::autograd::impl::bump_version
+  const void* undefined = nullptr;                        // what a missing gradient points to
+  const py::handle grad_name = PyUnicode_InternFromString("grad");
+
+  StableAbi() {
+    const py::module_ torch = py::module_::import("torch");
+    library_ = dlopen("libtorch_cpu.so", RTLD_NOLOAD | RTLD_LAZY);
+    find(data, "get_data_ptr"), find(ndim, "get_dim");
+    find(size, "get_sizes"), find(stride, "get_strides");
+    find(dtype, "get_dtype"), find(layout, "get_layout");
+    find(device_type, "get_device_type"), find(device_index, "get_device_index");
+    strided = constant("layout_strided");
+    int next = 0;  // in the order of DType
+    for (const char* name : {"float32", "float64", "float16", "bfloat16", "uint8", "int64"}) {
+      dtypes[next++] = constant(std::string("dtype_") + name);
+    }
+    const auto keep = [](py::object t) {
+      return reinterpret_cast<PyTypeObject*>(t.release().ptr());
+    };
+    tensor_type = keep(torch.attr("Tensor"));
+    parameter_type = keep(torch.attr("nn").attr("Parameter"));
+    const py::object sample = torch.attr("empty")(0);
+    handle_offset = find_handle(sample);
+    if (py::object(torch.attr("__version__")) < py::str("2.14")) {
+      gradient =
+          reinterpret_cast<decltype(gradient)>(dlsym(library_, "_ZNK3c1010TensorImpl4gradEv"));
+      bump_version = reinterpret_cast<decltype(bump_version)>(
+          dlsym(library_, "_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE"));
+    }
+    if (gradient) {
+      const void* const none =
+          gradient(reinterpret_cast<void*>(sample.attr("_cdata").cast<std::uintptr_t>()));
+      undefined = *static_cast<const void* const*>(none);
+    }
+  }
+
+  bool is_tensor(py::handle object) const {
+    return Py_TYPE(object.ptr()) == parameter_type || PyObject_TypeCheck(object.ptr(), tensor_type);
+  }
+
+ private:
+  template <class Function>
+  void find(Function& function, const std::string& name) const {
+    void* const found = library_ ? dlsym(library_, ("aoti_torch_" + name).c_str()) : nullptr;
+    if (!found) throw py::import_error("regdeep_native needs torch 2.8 or later");
+    function = reinterpret_cast<Function>(found);
+  }
+
+  std::int32_t constant(const std::string& name) const {
+    std::int32_t (*get)();
+    find(get, name);
+    return get();
+  }
+
+  // A handle is the address of an at::Tensor, which is one pointer: the one that `_cdata` shows. No
+  // public call gives the handle of a Python tensor, so its place in the object is looked up once.
+  std::size_t find_handle(const py::object& sample) const {
+    const auto wanted = sample.attr("_cdata").cast<std::uintptr_t>();
+    const auto* words = reinterpret_cast<const std::uintptr_t*>(sample.ptr());
+    for (std::size_t i = 0; i < tensor_type->tp_basicsize / sizeof wanted; ++i) {
+      if (words[i] == wanted) return i * sizeof wanted;
+    }
+    throw py::import_error("regdeep_native cannot read this torch's tensors. Upgrade it.");
+  }
+
+  void* library_;
+};
+
+const StableAbi* abi = nullptr;
+
+}  // namespace
+
+void find_torch() { abi = new StableAbi; }
+
+Handle::Handle(py::handle object) {
+  if (!object || !abi->is_tensor(object)) return;
+  address = reinterpret_cast<const char*>(object.ptr()) + abi->handle_offset;
+}
+
+void Handle::prefetch() const {
+  if (!address) return;
+  const char* const tensor = *static_cast<const char* const*>(address);
+  for (int byte = 0; byte < 256; byte += 64) __builtin_prefetch(tensor + byte);
+}
+
+// The storage follows the vtable and the reference counts. Were that wrong, only the hint would be.
+void Handle::prefetch_storage() const {
+  if (!address) return;
+  const char* const storage = (*static_cast<const char* const* const*>(address))[2];
+  __builtin_prefetch(storage), __builtin_prefetch(storage + 64);
+}
+
+Handle Handle::gradient(py::handle param, py::object& owner) {
+  if (!abi->gradient || Py_TYPE(param.ptr()) != abi->parameter_type) {
+    return owner = py::getattr(param, abi->grad_name);
+  }
+  Handle found;
+  found.address = abi->gradient(*static_cast<const void* const*>(Handle(param).address));
+  return *static_cast<const void* const*>(found.address) == abi->undefined ? Handle() : found;
+}
+
+void increment_versions(const std::vector<py::handle>& tensors) {
+  py::list rest;
+  for (const py::handle tensor : tensors) {
+    try {
+      if (abi->bump_version) {
+        abi->bump_version(Handle(tensor).address);
+        continue;
+      }
+    } catch (const std::exception&) {  // an inference tensor, which Python's call passes over
+    }
+    rest.append(tensor);
+  }
+  if (rest.empty()) return;
+  py::module_::import("torch.autograd.graph").attr("increment_version")(rest);
+}
+
+bool Tensor::read(Handle tensor) {
+  const void* const handle = tensor.address;
+  if (!handle) return false;
+  std::int32_t layout, type, device_type, device_index;
+  if (abi->layout(handle, &layout) || layout != abi->strided || abi->data(handle, &data) ||
+      abi->ndim(handle, &ndim) || abi->size(handle, &size) || abi->stride(handle, &stride) ||
+      abi->dtype(handle, &type) || abi->device_type(handle, &device_type) ||
+      abi->device_index(handle, &device_index)) {
+    return false;
+  }
+  device = int64_t(device_type) * 65536 + device_index;
+  int known = 0;
+  while (known < int(DType::kOther) && abi->dtypes[known] != type) ++known;
+  dtype = DType(known);
+  return data || numel() == 0;
+}
+
+}  // namespace regdeep

@@ -1,0 +1,150 @@
+"""The arguments of the Gibbs sampler, checked and put in one form for the ops and their twins."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._utils.checks import FLOATS, as_tensor, choice, integer, same_device
+
+# The random counter has 32 bits for each of unit, chain and half step.
+MAX_UNITS = 2**30
+MAX_CHAINS = 2**31 - 1
+MAX_STEPS = 2**30
+FAMILIES = ("bernoulli", "gaussian", "categorical")
+
+
+class Gradients(NamedTuple):
+    """Batch-mean gradients of the negative log-likelihood, and the chains' new state.
+
+    Attributes:
+        weight: (n_hidden, n_visible).
+        visible_bias: (n_visible,).
+        hidden_bias: (n_hidden,).
+        chains: (chains, n_visible), to pass to the next call for persistent CD.
+    """
+
+    weight: Tensor
+    visible_bias: Tensor
+    hidden_bias: Tensor
+    chains: Tensor
+
+
+def parameters(weight: Any, visible_bias: Any, hidden_bias: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return (
+        as_tensor("weight", weight).detach(),
+        as_tensor("visible_bias", visible_bias).detach(),
+        as_tensor("hidden_bias", hidden_bias).detach(),
+    )
+
+
+def draw_key(generator: torch.Generator | None, device: torch.device) -> Tensor:
+    """The Philox key of one call, on `device`."""
+    if generator is not None and not isinstance(generator, torch.Generator):
+        raise TypeError(
+            f"generator must be a torch.Generator, got {generator!r}. "
+            "For a seed, pass torch.Generator().manual_seed(seed)."
+        )
+    if generator is None:
+        return torch.randint(2**63 - 1, (1,), device=device)
+    if generator.device.type not in ("cpu", device.type):
+        raise ValueError(f"generator is on {generator.device} but weight is on {device}.")
+    if device.type == "cuda" and generator.device.type == "cpu":
+        if torch.cuda.is_current_stream_capturing():
+            raise ValueError(
+                "generator is on the CPU, so every replay of this CUDA graph would draw the same "
+                "numbers. Pass a CUDA generator, or none."
+            )
+        return torch.randint(2**63 - 1, (1,), generator=generator).to(device, non_blocking=True)
+    return torch.randint(2**63 - 1, (1,), generator=generator, device=device)
+
+
+def check_key(key: Tensor, name: str, beside: Tensor) -> None:
+    same_device("key", key, name, beside)
+    if key.dtype != torch.int64 or key.numel() != 1:
+        raise ValueError("key must be one int64.")
+
+
+def check_activation(activation: Tensor, units: str) -> int:
+    """Returns the number of units in a site."""
+    choice("units", units, FAMILIES)
+    if activation.dtype not in FLOATS:
+        raise TypeError(f"activation must be floating point, got {activation.dtype}.")
+    shape = activation.shape
+    if len(shape) < 2 or shape[0] > MAX_CHAINS or not 1 <= shape[1:].numel() <= MAX_UNITS:
+        raise ValueError(
+            f"activation must have up to {MAX_CHAINS:,} rows of 1 to {MAX_UNITS:,} units, got "
+            f"shape {tuple(shape)}."
+        )
+    return shape[-1] if units == "categorical" else 1
+
+
+def check_model(weight: Tensor, visible_bias: Tensor, hidden_bias: Tensor, steps: int) -> None:
+    if weight.dtype not in FLOATS:
+        raise TypeError(f"weight must be floating point, got {weight.dtype}.")
+    if weight.dim() != 2 or not all(1 <= size <= MAX_UNITS for size in weight.shape):
+        raise ValueError(
+            f"weight must be (n_hidden, n_visible), each from 1 to {MAX_UNITS:,}, got shape "
+            f"{tuple(weight.shape)}."
+        )
+    for name, bias, units in (
+        ("visible_bias", visible_bias, weight.shape[1]),
+        ("hidden_bias", hidden_bias, weight.shape[0]),
+    ):
+        if bias.dtype not in FLOATS:
+            raise TypeError(f"{name} must be floating point, got {bias.dtype}.")
+        same_device(name, bias, "weight", weight)
+        if bias.shape != (units,):
+            raise ValueError(
+                f"{name} must have shape ({units},) for a weight of shape {tuple(weight.shape)}, "
+                f"which is (n_hidden, n_visible), got {tuple(bias.shape)}."
+            )
+    integer("steps", steps, 1, MAX_STEPS)
+
+
+def check_states(name: str, states: Tensor, weight: Tensor) -> None:
+    if states.is_complex():
+        raise TypeError(f"{name} must hold real numbers, got {states.dtype}.")
+    same_device(name, states, "weight", weight)
+    if states.dim() != 2 or states.shape[1] != weight.shape[1]:
+        raise ValueError(
+            f"{name} must have shape (rows, {weight.shape[1]}) for a weight of shape "
+            f"{tuple(weight.shape)}, got {tuple(states.shape)}."
+        )
+    if states.shape[0] > MAX_CHAINS:
+        raise ValueError(f"{name} may have at most {MAX_CHAINS:,} rows, got {states.shape[0]:,}.")
+
+
+def check_chains(chains: Tensor, data: Tensor, weight: Tensor) -> None:
+    check_states("chains", chains, weight)
+    if chains.shape[0] == 0 and data.shape[0] > 0:
+        raise ValueError("chains must have at least one row. For plain CD, pass chains=None.")
+
+
+def check_clamp(clamp: Tensor, visible: Tensor) -> None:
+    if clamp.dtype != torch.bool:
+        raise TypeError(f"clamp must be a bool mask, got {clamp.dtype}.")
+    same_device("clamp", clamp, "visible", visible)
+    if clamp.shape not in (visible.shape[1:], (1, visible.shape[1]), visible.shape):
+        raise ValueError(
+            f"clamp must have shape {tuple(visible.shape[1:])} or {tuple(visible.shape)}, got "
+            f"{tuple(clamp.shape)}."
+        )
+
+
+def range_message(name: str) -> str:
+    """The error of `check_range` where the values are not at hand."""
+    return f"{name} must lie in [0, 1] for binary units, with no NaN. Divide 8-bit pixels by 255."
+
+
+def check_range(name: str, values: Tensor) -> None:
+    """Binary units take values in [0, 1]. On a GPU this waits for it."""
+    if values.numel() == 0:
+        return
+    low, high = map(float, torch.aminmax(values if values.is_floating_point() else values.float()))
+    if not (low >= 0 and high <= 1):
+        remedy = "Remove or fill in the NaN." if low != low else "Divide 8-bit pixels by 255."
+        raise ValueError(
+            f"{name} must lie in [0, 1] for binary units, got values from {low:g} to {high:g}. "
+            + remedy
+        )

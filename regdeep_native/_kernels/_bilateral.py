@@ -1,0 +1,206 @@
+"""Allocates for the bilateral kernels, and takes them through the iterations."""
+
+import functools
+import math
+
+import torch
+from torch import Tensor
+
+from .. import _C
+from .._args.bilateral import Call, check_settings, check_sigmas, check_tensors
+from .._utils.checks import math_dtype
+from . import _backend, _faults
+
+_SIGMAS = "sigma_range and sigma_space must be positive, with no NaN."
+
+
+def empty_scales(x: Tensor, count: int) -> Tensor:
+    """`count` images like `x`, each channels-last if `x` is."""
+    shape = (count, *x.shape)
+    if shape[2] > 1 and x.stride(1) == 1:
+        order = (0, 1, *range(3, len(shape)), 2)
+        return torch.empty_permuted(shape, order, dtype=x.dtype, device=x.device)
+    return x.new_empty(shape)
+
+
+def empty_gradients(call: Call) -> tuple[Tensor, Tensor, Tensor]:
+    """Room for the gradients of x, guide and sigmas. That of an absent input has no elements."""
+    x, guide, sigmas = (
+        call.x.new_empty(0) if tensor is None else tensor.new_empty(tensor.shape)
+        for tensor in call[:3]
+    )
+    return x, guide, sigmas
+
+
+@functools.lru_cache(256)
+def _window(
+    axes: int,
+    scales: tuple[int, ...],
+    radius: tuple[int, ...],
+    fixed: tuple[float, ...],
+    window: str,
+    distance: str,
+    border: str,
+) -> _C.Window:
+    """Checks and converts a call's settings, which takes as long as the kernel of a small batch."""
+    check_settings(axes, scales, radius, fixed, window, distance, border)
+    check_sigmas(fixed)
+    return _C.Window(
+        radius=radius,
+        sigmas=fixed,
+        disc=window == "disc",
+        l1=distance == "l1",
+        border=getattr(_C.Border, border),
+        coupled=distance != "channel",
+    )
+
+
+class _Problem:
+    """A call, checked and as the kernels take it."""
+
+    def __init__(self, call: Call) -> None:
+        check_tensors(call)
+        x, guide, sigmas, scales, radius, fixed, *names = call
+        self.window = _window(x.dim() - 2, tuple(scales), tuple(radius), tuple(fixed), *names)
+        self.backend, self.dtype = _backend.select(x.device), math_dtype(x.dtype)
+        if self.backend.is_cuda:
+            _faults.raise_faults()
+        if sigmas is not None:
+            if self.backend.is_cuda:  # the kernels turn such a sigma into NaN
+                _faults.screen(sigmas, math.ulp(0), math.inf, _SIGMAS)
+            elif len(sigmas):
+                check_sigmas(sigmas.amin(0).tolist())
+            if len(radius) == 2:  # the kernels take a sigma for z too
+                sigmas = torch.cat([sigmas[:, :2], sigmas[:, 1:]], dim=1)
+            sigmas = sigmas.contiguous()
+        if guide is not None:
+            guide = _backend.aligned(guide)
+            if math_dtype(guide.dtype) != self.dtype:
+                levels, guide = guide.dtype == torch.uint8, guide.to(self.dtype)
+                guide = guide / 255 if levels else guide
+        self.x, self.guide, self.sigmas, self.radius = _backend.aligned(x), guide, sigmas, radius
+        self.is_empty = x.numel() == 0
+        if not self.is_empty:
+            plan = _C.bilateral_plan(self.backend, window=self.window, x=x, guide=guide)
+            self.iterations, self.needs_shift, self.partials, self.groups = plan
+
+    def empty(self, channels: int | None = None, border: bool = False) -> Tensor:
+        """An image in the computing dtype, by default with the channels of x."""
+        samples, own, *sizes = self.x.shape
+        if border:
+            sizes = [size + 2 * r for size, r in zip(sizes, self.radius, strict=True)]
+        return self.x.new_empty((samples, channels or own, *sizes), dtype=self.dtype)
+
+    def iterate(self, source: Tensor, count: int, keep: int, **results: Tensor | None) -> None:
+        _C.bilateral_forward(
+            self.backend,
+            window=self.window,
+            x=source,
+            guide=self.guide,
+            sigmas=self.sigmas,
+            iterations=count,
+            keep=keep,
+            **results,
+        )
+
+
+def bilateral_forward(call: Call) -> Tensor:
+    """Checks `call`, and returns its scales."""
+    problem, scales = _Problem(call), sorted(set(call.scales))
+    result = empty_scales(call.x, len(scales))
+    if not problem.is_empty:
+        _fill_scales(problem, scales, result)
+    if scales == call.scales:
+        return result
+    in_order = empty_scales(call.x, len(call.scales))
+    for slot, scale in zip(in_order, call.scales, strict=True):
+        slot.copy_(result[scales.index(scale)])
+    return in_order
+
+
+def _fill_scales(p: _Problem, scales: list[int], slots: Tensor) -> None:
+    source, done, last = p.x, 0, scales[-1]
+    if scales[0] == 0:
+        slots[0].copy_(source)
+        slots = slots[1:]
+    shift = p.empty() if p.needs_shift else None
+    while done < last:
+        count = min(p.iterations, last - done)
+        kept = [1 << (scale - done - 1) for scale in scales if done < scale <= done + count]
+        done += count
+        # The next call starts from a kept result, unless that was rounded.
+        needless = done == last or (done in scales and slots.dtype == p.dtype)
+        carry = None if needless else p.empty()
+        p.iterate(source, count, sum(kept), output=slots, carry=carry, shift=shift)
+        if done < last:
+            source = slots[len(kept) - 1] if carry is None else carry
+            slots = slots[len(kept) :]
+
+
+def bilateral_backward(grad: Tensor, call: Call) -> tuple[Tensor, Tensor, Tensor]:
+    """Checks `call`, and returns the gradients of its x, guide and sigmas."""
+    p, last = _Problem(call), max(call.scales)
+    if p.is_empty:
+        x, guide, sigmas = empty_gradients(call)
+        return x, guide.zero_(), sigmas.zero_()
+
+    passes: list[tuple[Tensor, Tensor, Tensor]] = []
+    source: Tensor | None = p.x
+    while source is not None and last:
+        carry = p.empty() if len(passes) + 1 < last else None
+        shift, normaliser = p.empty(), p.empty(p.groups)
+        p.iterate(source, 1, 0, carry=carry, shift=shift, normaliser=normaliser)
+        passes.append((source, shift, normaliser))
+        source = carry
+
+    def add_kept(total: Tensor, scale: int) -> None:
+        for slot, kept in enumerate(call.scales):
+            if kept == scale:
+                total += grad[slot]
+
+    grad_x, padded_x = p.empty().zero_(), p.empty(border=True)
+    grad_guide = step_guide = padded_guide = None
+    if p.guide is not None:
+        guides = p.guide.shape[1]
+        grad_guide, step_guide = p.empty(guides).zero_(), p.empty(guides)
+        padded_guide = p.empty(guides, border=True)
+    sums = grad.new_empty((last, len(p.x), p.groups * p.partials, 4), dtype=torch.float64)
+    for scale in range(last, 0, -1):
+        add_kept(grad_x, scale)
+        image, shift, normaliser = passes.pop()
+        scaled = grad_x / normaliser
+        drift = shift.mul_(scaled)
+        if p.groups < drift.shape[1]:
+            drift = drift.sum(1, keepdim=True)
+        _C.bilateral_backward(
+            p.backend,
+            window=p.window,
+            x=image,
+            guide=p.guide,
+            sigmas=p.sigmas,
+            scaled=scaled,
+            drift=drift,
+            padded_input=padded_x,
+            padded_guide=padded_guide,
+            grad_input=grad_x,
+            grad_guide=step_guide,
+            sigma_sums=sums[scale - 1],
+        )
+        if grad_guide is not None and step_guide is not None:
+            grad_guide += step_guide
+    add_kept(grad_x, 0)
+
+    def like(gradient: Tensor | None, tensor: Tensor | None) -> Tensor:
+        if gradient is None or tensor is None:
+            return call.x.new_empty(0)
+        return gradient.to(tensor.dtype)
+
+    grad_sigmas = None if call.sigmas is None else _sigma_gradient(sums.sum((0, 2)), call.sigmas)
+    return like(grad_x, call.x), like(grad_guide, call.guide), like(grad_sigmas, call.sigmas)
+
+
+def _sigma_gradient(sums: Tensor, sigmas: Tensor) -> Tensor:
+    """d log w / d σ = distance² / σ³, and the kernels sum u² = log2(e) distance² / 2σ²."""
+    by_range = sums[:, :1] * (2 * math.log(2))
+    by_space = sums[:, 5 - sigmas.shape[1] :] / sigmas[:, 1:] / sigmas[:, 1:]
+    return torch.cat([by_range, by_space], dim=1) / sigmas

@@ -1,0 +1,26 @@
+"""What this build can do on this machine."""
+
+import torch
+
+from .. import _C
+from . import _backend
+
+
+def show_config() -> None:
+    """Print the instruction set in use, the number of threads and the CUDA status."""
+    from .. import __version__
+
+    print(f"regdeep_native {__version__}, torch {torch.__version__}")
+    print(f"CPU kernels: {_backend.cpu_isa} (this CPU runs {', '.join(_backend.CPU_TABLES)})")
+    print(f"Threads: {torch.get_num_threads()}")
+    print(f"CUDA kernels: {_cuda_status()}")
+
+
+def _cuda_status() -> str:
+    if not _C.cuda_table:
+        return f"not built, because {_C.cuda_note}"
+    version = f"{_C.cuda_runtime // 1000}.{_C.cuda_runtime % 1000 // 10}"
+    built = f"built with CUDA {version} for {_C.cuda_note}"
+    if not torch.cuda.is_available():
+        return f"{built}; torch sees no GPU"
+    return f"{built}; running on {torch.cuda.get_device_name()}"

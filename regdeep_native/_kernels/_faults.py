@@ -1,0 +1,134 @@
+"""Errors for bad values in a GPU's memory, without a wait in each call.
+
+A kernel that meets a bad value spoils its results with NaN, and sets a word of pinned host memory.
+Later calls read that word, which costs nothing, and raise the error that it stands for. A device
+assertion would be as loud, but it ends the process's CUDA context.
+"""
+
+import atexit
+import threading
+import warnings
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .. import _C
+from .._utils.checks import math_dtype
+from . import _backend
+from ._library import LIBRARY, define
+
+# Bounds that every finite value lies within.
+LARGEST = {dtype: torch.finfo(dtype).max for dtype in (torch.float32, torch.float64)}
+_MOST_MESSAGES = 255
+_NOTE = "A GPU found this without waiting, so the call that it concerns may be an earlier one."
+
+
+class Fault(NamedTuple):
+    """The struct of csrc/common/fault.h."""
+
+    words: int
+    code: int
+
+
+_lock = threading.Lock()
+_words = np.zeros(1, np.int32)  # pinned from the first fault on
+_faults: dict[tuple[str, bool], Fault] = {}
+_devices: set[int] = set()
+
+
+def fault(backend: _backend.Backend, message: str, warns: bool = False) -> Fault:
+    """What a kernel needs to report `message`, which holds nothing that varies with the data."""
+    global _words
+    raise_faults()
+    _devices.add(backend.device)
+    if (message, warns) not in _faults:
+        with _lock:
+            if not _faults:
+                size = 1 + _MOST_MESSAGES
+                _words = torch.zeros(size, dtype=torch.int32, device="cpu", pin_memory=True).numpy()
+                atexit.register(synchronize)
+            assert len(_faults) < _MOST_MESSAGES
+            _faults.setdefault((message, warns), Fault(_words.ctypes.data, len(_faults) + 1))
+    return _faults[message, warns]
+
+
+def raise_faults() -> None:
+    """Raises what a kernel has reported so far. It waits only if there is something."""
+    if _words[0] and not torch.cuda.is_current_stream_capturing():
+        synchronize()
+
+
+def synchronize() -> None:
+    """Wait for the GPUs that have checked input, and raise the error for any bad value in it.
+
+    On the CPU, a call refuses bad values at once. On a GPU it does not wait to see them: its
+    results hold NaN, and the error comes from a later call of this package, from this function, or
+    at exit. Call this where you want to be sure, such as before saving a model.
+
+    Raises:
+        ValueError: If an earlier call on a GPU was given bad values.
+
+    Example:
+        >>> regdeep_native.synchronize()
+    """
+    for device in list(_devices):
+        torch.cuda.synchronize(device)
+    with _lock:
+        found = [problem for problem, place in _faults.items() if _words[place.code]]
+        _words[:] = 0
+    for message in (message for message, warns in found if warns):
+        warnings.warn(f"{message} {_NOTE}", RuntimeWarning, stacklevel=2)
+    if errors := [message for message, warns in found if not warns]:
+        raise ValueError(" ".join([*errors, _NOTE]))
+
+
+def screen(
+    values: Tensor,
+    low: float,
+    high: float,
+    message: str,
+    out: Tensor | None = None,
+    *,
+    copies: bool = True,
+    warns: bool = False,
+) -> None:
+    """Reports `message` if a GPU tensor has a value outside [low, high], in one launch.
+
+    The contiguous `out`, in the computing dtype, gets NaN for each such value. For the others it
+    gets the value or, without `copies`, zero.
+    """
+    backend = _backend.select(values.device)
+    _C.screen(
+        backend,
+        input=_backend.dense(values, math_dtype(values.dtype) if out is None else out.dtype),
+        output=out,
+        low=low,
+        high=high,
+        copies=copies,
+        fault=fault(backend, message, warns),
+    )
+
+
+def taint(values: Tensor, low: float, high: float, message: str) -> Tensor:
+    """`screen` as a term to add to a result: NaN for each bad value, and zero for the others.
+
+    It is an operator, so that autograd, vmap and torch.compile can all pass through the sum.
+    """
+    return _TAINT(values.detach(), low, high, message)
+
+
+def _empty_taint(values: Tensor, *_: Any) -> Tensor:
+    return values.new_empty(values.shape, dtype=math_dtype(values.dtype))
+
+
+def _taint(values: Tensor, low: float, high: float, message: str) -> Tensor:
+    screen(values, low, high, message, out := _empty_taint(values), copies=False)
+    return out
+
+
+_TAINT = define(
+    "_taint(Tensor values, float low, float high, str message) -> Tensor", _taint, _empty_taint
+)
+torch.library.register_vmap(_TAINT, lambda _, dims, *args: (taint(*args), dims[0]), lib=LIBRARY)

@@ -1,0 +1,1 @@
+"""What every package may import: checks, rows and chunks, ranks, stored formats, module walks."""

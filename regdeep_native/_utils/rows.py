@@ -1,0 +1,109 @@
+"""Reads batches from data as users hold it, without converting or copying it whole."""
+
+import copy
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .checks import as_tensor
+from .devices import send
+
+# Values that are read at once.
+CHUNK = 2**21
+
+
+class Rows:
+    """The rows of a dense or sparse tensor or array. A row may have any shape."""
+
+    name: str
+    count: int
+    shape: tuple[int, ...]
+
+    def __init__(self, name: str, data: Any) -> None:
+        if isinstance(data, Rows):
+            vars(self).update(vars(data))
+            return
+        if isinstance(data, Tensor):
+            data = data.detach()
+            if data.layout != torch.strided:
+                data = data.to_sparse_coo().coalesce()
+        elif hasattr(data, "tocsr"):
+            data = data.tocsr()
+        elif hasattr(data, "__array__"):
+            data = np.asarray(data)
+        else:
+            raise TypeError(f"{name} must be a tensor or an array, got {type(data).__name__}.")
+        if data.ndim < 2 or 0 in data.shape[1:]:
+            raise ValueError(
+                f"{name} must have a row of values for each sample, got shape {tuple(data.shape)}."
+            )
+        self.name, self._data, self.count = name, data, data.shape[0]
+        self.shape = tuple(data.shape[1:])
+        self._widest = math.prod(self.shape)
+        self._maps: list[Callable[[Tensor], Tensor]] = []
+        self._starts = None
+        if isinstance(data, Tensor) and data.is_sparse:
+            rows = torch.arange(self.count + 1, device=data.device)
+            self._starts = torch.searchsorted(data.indices()[0].contiguous(), rows)
+        if self.take(torch.arange(0)).is_complex():
+            raise TypeError(f"{name} must hold real numbers, got {data.dtype}.")
+
+    def filled(self) -> "Rows":
+        """These rows, or an error if there are none."""
+        if self.count == 0:
+            raise ValueError(f"{self.name} must have at least one row.")
+        return self
+
+    def through(self, function: Callable[[Tensor], Tensor]) -> "Rows":
+        """These rows after `function`, which is applied to each batch as it is read."""
+        mapped = copy.copy(self)
+        mapped._maps = [*self._maps, function]
+        mapped.shape = tuple(mapped.take(torch.arange(min(self.count, 1))).shape[1:])
+        mapped._widest = max(self._widest, math.prod(mapped.shape))
+        return mapped
+
+    @property
+    def at_once(self) -> int:
+        """How many rows make a chunk of about CHUNK values, before and after each function."""
+        return max(1, CHUNK // self._widest)
+
+    def whole(self) -> Tensor | None:
+        """All the rows as a contiguous tensor, if that needs no copy."""
+        data = self._data
+        if isinstance(data, np.ndarray) and data.flags.carray and data.dtype.isnative:
+            data = torch.from_numpy(data)
+        dense = isinstance(data, Tensor) and not data.is_sparse and data.is_contiguous()
+        return data if dense and not self._maps and not data.is_neg() else None
+
+    def chunks(self, size: int | None = None) -> Iterator[Tensor]:
+        """The rows in order, which may be views of the data. No rows give one empty chunk."""
+        whole, size = self.whole(), size or self.at_once
+        if whole is not None:
+            return iter(whole.split(size))
+        return map(self.take, torch.arange(self.count).split(size))
+
+    def take(self, index: Tensor) -> Tensor:
+        """A dense copy of the rows with these numbers."""
+        if not isinstance(self._data, Tensor):
+            batch = as_tensor(self.name, self._data[index.cpu().numpy()])
+        elif self._starts is None:
+            batch = self._data.index_select(0, send(index, self._data.device))
+        else:
+            batch = self._take_sparse(self._starts, send(index, self._data.device))
+        for function in self._maps:
+            batch = function(batch)
+        return batch
+
+    def _take_sparse(self, starts: Tensor, index: Tensor) -> Tensor:
+        # torch's own index_select reads every stored element for each batch.
+        lengths = starts[index + 1] - starts[index]
+        row = torch.repeat_interleave(lengths)
+        stored = torch.arange(len(row), device=row.device)
+        stored += (starts[index] - lengths.cumsum(0) + lengths)[row]
+        values = self._data.values()
+        batch = values.new_zeros((len(index), *self._data.shape[1:]))
+        return batch.index_put_((row, *self._data.indices()[1:, stored]), values[stored])

@@ -1,0 +1,90 @@
+"""The demo, the benchmarks, the reproductions and the install check, at their smallest."""
+
+import json
+import re
+import sys
+
+import pytest
+
+pytest.importorskip("sklearn")
+pytest.importorskip("matplotlib")
+
+from benchmarks import __main__ as benchmarks
+from benchmarks import scaling
+from benchmarks.papers import __main__ as papers
+from examples import demo
+from tools import check_install
+
+
+@pytest.fixture(autouse=True)
+def _restore(threads):
+    yield
+
+
+def test_the_demo_learns_and_saves_pictures(tmp_path, capsys):
+    demo.main(["--steps=100", f"--out={tmp_path}"])
+    text = capsys.readouterr().out
+    accuracies = [float(value) for value in re.findall(r"Test accuracy.*: ([\d.]+)%", text)]
+    assert len(accuracies) == 2 and min(accuracies) > 60
+    assert text.count("Speed-up") == 3 and len(list(tmp_path.glob("*.png"))) == 3
+
+
+@pytest.mark.parametrize("main", [demo.main, lambda args: papers.main(["decay", *args])])
+def test_bad_data_is_reported(tmp_path, capsys, main):
+    with pytest.raises(SystemExit):
+        main([f"--data={tmp_path}"])
+    assert f"{tmp_path} has neither" in capsys.readouterr().err
+
+
+def test_benchmarks_print_json_draw_and_skip_a_missing_peer(capsys, monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "cv2", None)
+    options = ["--json", "--rounds=2", "--no-compile", f"--chart={tmp_path / 'speed.png'}"]
+    benchmarks.main(["SGD-cnn", "grey-uint8", *options])
+    assert (tmp_path / "speed.png").read_bytes().startswith(b"\x89PNG")
+    out, table = capsys.readouterr()
+    rows = json.loads(out)["rows"]
+    assert [peer["name"] for peer in rows["sgd-cnn"]["peers"]] == ["torch fused", "reference"]
+    assert len(rows) == 2 and "skipped OpenCV: cv2 is not installed" in table
+
+
+def test_a_failing_row_leaves_the_others(capsys, monkeypatch):
+    monkeypatch.setattr("regdeep_native.optim.SGD.step", lambda self: None)
+    with pytest.raises(SystemExit, match=r"FAILED: sgd-cnn$"):
+        benchmarks.main(["sgd-cnn", "adamw-500", "--small", "--rounds=2"])
+    assert re.search(r"`sgd-cnn` \| FAILED.*\n\| `adamw-500` \| \d", capsys.readouterr().out)
+
+
+def test_the_stand_in_data_is_enough_for_the_eigen_rbm_to_agree(capsys):
+    benchmarks.main(["rbm-eigen", "--skip=rbm-eigen-gaussian", "--rounds=2"])
+    assert "our full RBM" in capsys.readouterr().out
+
+
+def test_an_unknown_benchmark_lists_the_rows(capsys):
+    with pytest.raises(SystemExit):
+        benchmarks.main(["nothing"])
+    assert "gibbs-100" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("study", papers.STUDIES)
+def test_a_study_writes_its_report_and_resumes(tmp_path, study):
+    args = [study, "--size=tiny", "--seeds=1", "--jobs=1", f"--out={tmp_path}"]
+    papers.main(args)
+    report = tmp_path / f"{study}-tiny" / "report.md"
+    first = report.read_text(encoding="utf-8")
+    lost, *kept = sorted((tmp_path / "results").iterdir())
+    times = [path.stat().st_mtime_ns for path in kept]
+    lost.unlink()
+    papers.main(args)
+    assert lost.exists() and [path.stat().st_mtime_ns for path in kept] == times
+    assert "|---" in first and report.read_text(encoding="utf-8") == first
+
+
+def test_the_scaling_benchmark_sees_the_results_memory(capsys):
+    scaling.main(["--only=Scale space"])
+    *_, small, large, _ = capsys.readouterr().out.split("|")
+    assert 14 <= float(small) <= 20 and 148 <= float(large) <= 165  # the results are 15 and 150 MB
+
+
+def test_the_install_check(capsys):
+    check_install.main([])
+    assert "Every kernel agrees" in capsys.readouterr().out

@@ -1,0 +1,57 @@
+"""The GPU check's own logic. `.ci/run` rehearses the whole of it."""
+
+import sys
+
+import pytest
+
+from tools import gpu_check
+from tools.steps import Report
+
+ROWS = """
+import os, sys, time
+for row, work in [("a", int), ("crash", os.abort), ("b", int), ("hang", time.sleep), ("c", int)]:
+    if f"--skip={row}" not in sys.argv:
+        print("Running", row)
+        work(*[60] * (row == "hang"))
+        print("done", row)
+"""
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [([], "sees no GPU"), (["twin"], "The steps are twins"), (["--data=nowhere"], "a folder")],
+)
+def test_it_refuses_before_it_builds(capsys, monkeypatch, arguments, message):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    with pytest.raises(SystemExit):
+        gpu_check.main(arguments)
+    assert message in capsys.readouterr().err
+
+
+def test_it_names_what_is_missing_unless_a_wheel_is_carried(tmp_path, monkeypatch):
+    monkeypatch.setattr(gpu_check, "WHEELS", tmp_path)
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: name not in ("xdist", "sklearn"))
+    assert gpu_check.missing(["twins"], False) == []
+    assert gpu_check.missing(["timings", "tests"], True) == ["pytest-xdist"]
+    (tmp_path / "pytest_xdist-3.9.0-py3-none-any.whl").touch()
+    assert gpu_check.missing(["timings", "tests"], False) == ["scikit-learn (or --data)"]
+
+
+def test_it_builds_for_the_gpu_at_hand(tmp_path, monkeypatch):
+    monkeypatch.setattr(gpu_check, "WORK", tmp_path)
+    assert any(word.endswith("ARCHITECTURES=89-real") for word in gpu_check.prepare((8, 9)))
+
+
+def test_each_step_fails_alone_and_is_printed_and_recorded(tmp_path, capsys):
+    report = Report(tmp_path / "report.md", tmp_path, 100)
+    assert not report.run("bad", ["false"], 0.5) and not report.run("slow", ["sleep", "60"], 0.001)
+    assert report.run("good", ["echo", "hello"], 0.5) and report.failed
+    for text in (report.path.read_text(), capsys.readouterr().out):
+        assert all(part in text for part in ("good: passed", "hello", "bad: FAILED", "out of time"))
+
+
+def test_the_rows_after_a_crash_or_a_hang_still_run(tmp_path):
+    report = Report(tmp_path / "report.md", tmp_path, 100)
+    assert not report.run("rows", [sys.executable, "-Sc", ROWS], 0.5, patience=2)
+    lines = report.logs["rows"].splitlines()
+    assert [line for line in lines if line.startswith("done")] == ["done a", "done b", "done c"]

@@ -1,0 +1,50 @@
+"""The choice of kernels, and what a user is told when CUDA cannot be used."""
+
+import pytest
+import torch
+
+from regdeep_native import _C, ops, show_config
+from regdeep_native._kernels import _backend
+
+from ..helpers import run_python
+
+
+def test_show_config(capsys, threads):
+    threads(1)
+    show_config()
+    text = capsys.readouterr().out
+    assert f"CPU kernels: {_backend.cpu_isa}" in text and "Threads: 1" in text and "CUDA" in text
+
+
+def test_the_instruction_set_can_be_chosen_and_cpu_work_leaves_the_driver_alone():
+    script = (
+        "import torch, regdeep_native as r; r.ops.bilateral_filter(torch.rand(2, 64, 64));"
+        "print(r._kernels._backend.cpu_isa, "
+        "len({m.split()[-1] for m in open('/proc/self/maps') if 'libgomp' in m}))"
+    )
+    done = run_python("-c", script, REGDEEP_CPU_ISA="Baseline", LD_DEBUG="files")
+    assert done.stdout.split() == ["baseline", "1"]
+    asked = [line for line in done.stderr.splitlines() if "libcuda.so" in line]
+    assert not [line for line in asked if "regdeep_native/_C" in line]
+
+
+def test_an_unknown_instruction_set_is_refused():
+    done = run_python("-c", "import regdeep_native", REGDEEP_CPU_ISA="mmx")
+    assert "REGDEEP_CPU_ISA must be one that this CPU runs" in done.stderr
+
+
+def test_a_cpu_only_build_says_what_to_do(monkeypatch):
+    monkeypatch.setattr(_C, "cuda_table", 0)
+    with pytest.raises(RuntimeError, match=r"no CUDA kernels.*nvcc on PATH"):
+        _backend.select(torch.device("cuda", 0))
+
+
+@pytest.mark.skipif(
+    not _C.cuda_table
+    or run_python("-Sc", "import ctypes; ctypes.CDLL('libcuda.so.1')").returncode == 0,
+    reason="needs a CUDA build and no driver",
+)
+def test_a_missing_or_old_driver_says_what_to_do(monkeypatch):
+    monkeypatch.setattr(_backend, "select", lambda device: _backend.Backend(_C.cuda_table, 1, 0, 0))
+    with pytest.raises(RuntimeError, match=r"no NVIDIA driver. Update .* to version 5\d\d"):
+        ops.bilateral_filter(torch.rand(1, 4, 4))

@@ -1,0 +1,95 @@
+"""The unsupervised pipeline of section 4.4."""
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+from regdeep_native import multiscale
+
+from ..helpers import close, same, seeded, stored
+
+
+def stripes(count):
+    """Noisy uint8 stripes, upright in class 0 and level in class 1."""
+    labels, phases = torch.arange(count) % 2, torch.rand(count, 1, 1, 1) * 7
+    images = (torch.arange(16) + phases).sin().expand(-1, 1, 16, 16)
+    images = torch.where(labels.view(-1, 1, 1, 1) == 1, images.mT, images)
+    return (128 + 60 * images + 30 * torch.rand(images.shape)).byte(), labels
+
+
+def fitted(images):
+    return multiscale.KMeansFeatures(6, 1, patch=4, pool=2).fit(images, 2000, generator=seeded())
+
+
+def test_the_layer_is_whitened_patches_times_centroids():
+    images = stripes(8)[0].double() / 255
+    layer, seen = multiscale.KMeansFeatures(5, 1, patch=4, pool=1).double(), {}
+    draw = layer._draw
+    layer._draw = lambda *args: seen.setdefault("patches", draw(*args))
+    layer.fit(images, 3000)
+
+    def normalised(rows):
+        return (rows - rows.mean(-1, keepdim=True)) / (
+            rows.var(-1, correction=0, keepdim=True) + 10 / 255**2
+        ).sqrt()
+
+    patches = normalised(seen["patches"])
+    u, s, _ = torch.linalg.svd(patches.T.cov(correction=0))
+    white = (normalised(F.unfold(images, 4).mT) - patches.mean(0)) @ (u / (s + 0.1).sqrt()) @ u.T
+    close(layer(images).flatten(2), (white @ layer.centroids.flatten(1).T).relu().mT, 1e-9)
+
+
+def test_iterations_bring_the_centroids_closer():
+    images = stripes(20)[0]
+    fits = [
+        multiscale.KMeansFeatures(6, 1, 4, 1).fit(images, 2000, n, seeded())(images).amax(1).mean()
+        for n in (1, 20)
+    ]
+    assert fits[1] > fits[0]
+
+
+def test_the_pipeline_classifies_and_loads():
+    pytest.importorskip("sklearn")
+    (images, labels), (unseen, truth) = stripes(40), stripes(40)
+    layer, fresh = fitted(images), multiscale.KMeansFeatures(6, 1, patch=4, pool=2)
+    fresh.load_state_dict(stored(layer.state_dict()))
+    same(fresh(unseen), fitted(images.numpy() / 255)(unseen / 255))
+    features = multiscale.MultiScaleFeatures(layer, "input", 3)
+    svm = multiscale.fit_svm(features(images), labels)
+    assert (svm(features(unseen)).argmax(1) == truth).all()
+
+
+@pytest.mark.parametrize("width", [5, 200])
+def test_the_svm_is_scikit_learns(width):
+    svm = pytest.importorskip("sklearn.svm")
+    y = torch.arange(60) % 3
+    x = 5 + torch.randn(60, width).double() + torch.randn(3, width)[y]
+    z = (x - x.mean(0)) / ((x.var(0) + 0.01 * x.var(0).mean()) * width).sqrt()
+    expected = svm.LinearSVC(C=2, tol=1e-8).fit(z.numpy(), y.numpy()).decision_function(z.numpy())
+    close(multiscale.fit_svm(x.numpy(), y.numpy(), [2])(x), torch.from_numpy(expected), 0.02)
+
+
+def test_c_is_cross_validated():
+    pytest.importorskip("sklearn")
+    x = torch.randn(200, 4)
+    assert multiscale.fit_svm(x, x[:, 0] > 1, [1e-6, 10]).C == 10
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: multiscale.KMeansFeatures()(torch.rand(1, 3, 9, 9)), "no filters yet"),
+        (lambda: fitted(torch.rand(4, 3, 9, 9)), r"images must be \(N, 1, H, W\)"),
+        (lambda: fitted(torch.full((4, 1, 9, 9), torch.nan)), "must be finite"),
+        (
+            lambda: multiscale.fit_svm(torch.rand(6, 2), torch.arange(6) % 2 + 1),
+            "labels must be 0, 1",
+        ),
+        (lambda: multiscale.fit_svm(torch.rand(4, 2), torch.arange(4) % 2), "too few for folds=3"),
+        (lambda: multiscale.fit_svm(torch.rand(4, 2), torch.arange(5)), "got shapes"),
+    ],
+)
+def test_bad_input(call, message):
+    pytest.importorskip("sklearn")
+    with pytest.raises((ValueError, RuntimeError), match=message):
+        call()

@@ -1,0 +1,305 @@
+"""The sampler against its twin, and against an RBM small enough to enumerate."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from regdeep_native import _C, ops, reference
+from regdeep_native._kernels import _sampler
+from regdeep_native.reference._philox import philox
+
+from ..helpers import FLOAT_DTYPES, close, same, seeded
+
+
+def model(visibles, hiddens, dtype=torch.float64, bias=0.0):
+    g = seeded(1)
+    weight = torch.randn(hiddens, visibles, generator=g) * 2 / max(visibles, hiddens) ** 0.5
+    biases = (torch.randn(n, generator=g) + bias for n in (visibles, hiddens))
+    return [t.to(dtype) for t in (weight, *biases)]
+
+
+def to(device, tensors):
+    return [t.to(device) for t in tensors]
+
+
+@pytest.fixture(params=["one-launch", "cublas"])
+def path(request, monkeypatch):
+    """The GPU's two ways to run a chain. On the CPU, "cublas" cuts it into short calls."""
+    if request.param == "cublas":
+        monkeypatch.setattr(_sampler, "_ONE_LAUNCH_WORK", 0)
+        monkeypatch.setattr(_sampler, "_CALL_WORK", 0)
+        monkeypatch.setattr(_sampler, "trains_natively", lambda *_: False)
+
+
+@pytest.mark.parametrize(
+    ("counter", "key", "expected"),
+    [
+        ((0, 0, 0, 0), 0, (0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8)),
+        ((0xFFFFFFFF,) * 4, 2**64 - 1, (0x408F276D, 0x41C83B0E, 0xA20BC7C6, 0x6D5451FD)),
+        (
+            (0x243F6A88, 0x85A308D3, 0x13198A2E, 0x03707344),
+            0x299F31D0_A4093822,
+            (0xD16CFE09, 0x94FDCCEB, 0x5001E420, 0x24126EA1),
+        ),
+    ],
+)
+def test_philox_known_answers(counter, key, expected):
+    """Random123's known-answer vectors for philox4x32-10."""
+    assert _C.philox(counter, key) == expected
+    signed = torch.tensor(key - 2**64 * (key >= 2**63))
+    assert tuple(map(int, philox(list(torch.tensor(counter)), signed))) == expected
+
+
+def check_chain(
+    device, chains, visibles, hiddens, dtype=torch.float64, bias=0.0, steps=6, clamp=None
+):
+    parameters, start = (
+        model(visibles, hiddens, dtype, bias),
+        torch.rand(chains, visibles, generator=seeded(2)),
+    )
+    ours = ops.gibbs_sample(
+        *to(device, [start, *parameters]),
+        steps,
+        clamp=None if clamp is None else clamp.to(device),
+        generator=seeded(),
+    )
+    twin = reference.gibbs_sample(
+        start, *(p.double() for p in parameters), steps, clamp=clamp, generator=seeded()
+    )
+    for a, b in zip(ours, twin, strict=True):
+        assert a.dtype == dtype
+        same(a.cpu(), b.to(dtype))
+
+
+@pytest.mark.parametrize("dtype", FLOAT_DTYPES)
+@pytest.mark.parametrize("shape", [(1, 1, 1), (3, 17, 5), (2, 64, 128), (12, 131, 67)])
+def test_the_chain_is_the_twins(device, path, shape, dtype):
+    check_chain(device, *shape, dtype)
+
+
+@pytest.mark.parametrize("bias", [-4.0, 4.0])
+def test_sparse_and_dense_states(device, bias):
+    check_chain(device, 23, 70, 150, bias=bias, steps=2)
+
+
+@pytest.mark.small
+def test_layers_wider_than_a_block(device, path):
+    check_chain(device, 2, 1100, 40, steps=2)
+
+
+@pytest.mark.parametrize("dtype", FLOAT_DTYPES)
+def test_the_largest_model_of_one_launch(device, dtype):
+    most = max(n for n in range(1, 9000) if _C.chain_fits(n, 1, dtype.itemsize))
+    for visibles in (most, most + 1):
+        check_chain(device, 1, visibles, 1, dtype, steps=1)
+
+
+@pytest.mark.parametrize("dtype", FLOAT_DTYPES)
+@pytest.mark.parametrize("shape", [(37,), (1, 37), (4, 37)])
+@pytest.mark.small
+def test_clamp(device, path, shape, dtype):
+    check_chain(device, 4, 37, 9, dtype, clamp=torch.rand(shape) < 0.5)
+
+
+@given(
+    chains=st.integers(1, 9),
+    visibles=st.integers(1, 150),
+    hiddens=st.integers(1, 150),
+    bias=st.floats(-3, 3),
+)
+@pytest.mark.small
+def test_random_models(device, chains, visibles, hiddens, bias):
+    check_chain(device, chains, visibles, hiddens, bias=bias, steps=2)
+
+
+@pytest.mark.hardware
+def test_many_chains(device):
+    check_chain(device, 700, 784, 500, steps=2)
+
+
+@pytest.mark.parametrize("dtype", FLOAT_DTYPES)
+@pytest.mark.parametrize("persistent", [False, True])
+def test_contrastive_divergence_is_the_twins(device, path, persistent, dtype):
+    parameters, data = model(45, 21, dtype), torch.rand(7, 45)
+    chains = torch.rand(10, 45).round() if persistent else None
+    ours = ops.contrastive_divergence(
+        *to(device, [data, *parameters]),
+        5,
+        chains=chains.to(device) if persistent else None,
+        generator=seeded(),
+    )
+    twin = reference.contrastive_divergence(
+        data, *(p.double() for p in parameters), 5, chains=chains, generator=seeded()
+    )
+    for a, b in zip(ours, twin, strict=True):
+        close(a, b, 1e-6 if dtype == torch.float32 else 1e-14)
+
+
+def enumerate_rbm(weight, visible_bias, hidden_bias):
+    """Every visible state, and its log probability."""
+    states = torch.cartesian_prod(*[torch.tensor([0.0, 1.0]).double()] * weight.shape[1])
+    negative_free_energy = states @ visible_bias + torch.log1p(
+        (states @ weight.T + hidden_bias).exp()
+    ).sum(1)
+    return states, negative_free_energy.log_softmax(0)
+
+
+@pytest.mark.hardware
+@pytest.mark.parametrize("dtype", FLOAT_DTYPES)
+def test_the_distribution_is_the_models(device, dtype):
+    count, parameters = 200_000, model(5, 4)
+    start = torch.zeros(count, 5, device=device)
+    visible, _ = ops.gibbs_sample(start, *(p.to(device, dtype) for p in parameters), 30)
+    seen = (visible.cpu().float() @ 2.0 ** torch.arange(4, -1, -1)).long().bincount(minlength=32)
+    expected = count * enumerate_rbm(*parameters)[1].exp()
+    # Chi-squared with 31 degrees of freedom passes 70 once in 10,000 runs.
+    assert ((seen - expected) ** 2 / expected).sum() < 70
+
+
+@pytest.mark.hardware
+def test_long_chains_give_the_exact_gradient(device):
+    parameters = [p.requires_grad_() for p in model(5, 4)]
+    states, log_p = enumerate_rbm(*parameters)
+    rows = torch.randint(8, (100_000,))
+    exact = torch.autograd.grad(-log_p[rows].mean(), parameters)
+    ours = ops.contrastive_divergence(*to(device, [states[rows], *parameters]), 30)
+    for estimate, gradient in zip(ours, exact, strict=False):
+        close(estimate, gradient, 5 * 0.5 / len(rows) ** 0.5)
+
+
+@pytest.mark.parametrize("bias", [-2.0, 0.3, 3.0])
+def test_one_and_two_threads_give_the_same_chain(threads, bias):
+    arguments, results = [torch.rand(101, 300), *model(300, 200, torch.float32, bias)], []
+    for count in (1, 2):
+        threads(count)
+        results.append(ops.gibbs_sample(*arguments, 200, generator=seeded()))
+    same(*results)
+
+
+@pytest.mark.small
+@pytest.mark.parametrize("dtype", FLOAT_DTYPES)
+@pytest.mark.parametrize("shape", [(61, 37, 21), (300, 9, 70), (27, 2000, 3)])
+@pytest.mark.parametrize("grey", [False, True])
+def test_many_sparse_chains_are_the_twins_and_the_same_in_a_small_batch(device, dtype, shape, grey):
+    """On the CPU they take a product of their own, which a small batch does not."""
+    parameters = model(*shape[1:], dtype, bias=-1.0)
+    start = (torch.rand(shape[:2], generator=seeded(2), dtype=dtype) * 4 - 3).relu()
+    start = start if grey else start.ceil()
+    options = {"steps": 9, "clamp": torch.arange(shape[1]) % 5 == 0}
+    twin = reference.gibbs_sample(
+        *(t.double() for t in (start, *parameters)), **options, generator=seeded()
+    )
+    options["clamp"] = options["clamp"].to(device)
+    for count in (len(start), 5):
+        given = to(device, [start[:count], *parameters])
+        ours = ops.gibbs_sample(*given, **options, generator=seeded())
+        for a, b in zip(ours, twin, strict=True):
+            same(a.cpu(), b[:count].to(dtype))
+
+
+def test_each_call_draws_anew_and_changes_no_input(device):
+    arguments = to(device, [torch.rand(4, 50).double(), *model(50, 20)])
+    before = [t.clone() for t in arguments]
+    assert not torch.equal(ops.gibbs_sample(*arguments)[0], ops.gibbs_sample(*arguments)[0])
+    ops.contrastive_divergence(*arguments, chains=arguments[0])
+    same(arguments, before)
+
+
+@pytest.mark.small
+def test_saturated_and_nan_activations(device, path):
+    bias = torch.tensor([-1e30, -200, -torch.inf, 200, 1e30, torch.inf, torch.nan], device=device)
+    zeros = torch.zeros(9, 7, device=device)
+    visible, _ = ops.gibbs_sample(zeros, zeros[:2], bias, zeros[0, :2])
+    same(visible[:, :6].cpu(), torch.tensor([0.0, 0, 0, 1, 1, 1]).expand(9, 6))
+    assert visible[:, 6].isnan().all()
+
+
+def test_empty_batch(device):
+    arguments = to(device, [torch.empty(0, 6), *model(6, 4)])
+    assert [t.shape for t in ops.gibbs_sample(*arguments)] == [(0, 6), (0, 4)]
+    for chains in (None, torch.ones(3, 6, device=device)):
+        same(
+            ops.contrastive_divergence(*arguments, chains=chains).weight,
+            torch.zeros_like(arguments[1]),
+        )
+
+
+def test_data_as_users_hold_it():
+    data, (w, b, c) = torch.rand(6, 20).round(), model(20, 7, torch.float32)
+    expected = ops.contrastive_divergence(data, w, b, c, generator=seeded())
+    frozen = data.numpy().astype(np.int64)
+    frozen.flags.writeable = False
+    strided = (w.T.contiguous().T.requires_grad_(), b.repeat_interleave(2)[::2], c)
+    for held in [
+        data.bool(),
+        data.double(),
+        data.byte(),
+        frozen,
+        data.to_sparse(),
+        data.T.contiguous().T,
+    ]:
+        with torch.autocast("cpu"):
+            same(ops.contrastive_divergence(held, *strided, generator=seeded()), expected)
+
+
+def test_16_bit_weights_are_sampled_in_float32(device):
+    arguments = to(device, [torch.rand(4, 30), *model(30, 9, torch.bfloat16)])
+    ours = ops.gibbs_sample(*arguments, 3, generator=seeded())
+    wide = ops.gibbs_sample(*(t.float() for t in arguments), 3, generator=seeded())
+    same(ours, tuple(t.bfloat16() for t in wide))
+
+
+@pytest.mark.hardware
+def test_opcheck_and_compile(device):
+    arguments, key = to(device, [torch.rand(4, 6), *model(6, 3)]), torch.tensor([7], device=device)
+    torch.library.opcheck(torch.ops.regdeep_native.gibbs_sample.default, (*arguments, 2, None, key))
+    torch.library.opcheck(
+        torch.ops.regdeep_native.contrastive_divergence.default, (*arguments, 2, None, key)
+    )
+    compiled = torch.compile(
+        lambda: ops.gibbs_sample(*arguments, 2)[0], fullgraph=True, backend="aot_eager"
+    )
+    assert any(not torch.equal(compiled(), compiled()) for _ in range(5))
+
+
+@pytest.mark.parametrize("module", [ops, reference])
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"visible": torch.rand(2, 5)}, r"visible must have shape \(rows, 4\)"),
+        ({"visible": torch.full((2, 4), 255)}, "Divide 8-bit pixels by 255"),
+        ({"visible": torch.full((2, 4), torch.nan)}, "NaN"),
+        ({"visible": torch.rand(2, 4, dtype=torch.cfloat)}, "visible must hold real numbers"),
+        ({"weight": torch.rand(4, 3)}, "visible_bias must have shape"),
+        ({"weight": torch.rand(12)}, "weight must be"),
+        ({"weight": torch.ones(3, 4, dtype=torch.int64)}, "weight must be floating point"),
+        ({"hidden_bias": torch.rand(4)}, "hidden_bias must have shape"),
+        ({"hidden_bias": torch.rand(3, device="meta")}, "hidden_bias is on meta"),
+        ({"steps": 0}, "steps must be at least 1"),
+        ({"steps": 2**31}, "steps must be at most"),
+        ({"clamp": torch.ones(4)}, "clamp must be a bool mask"),
+        ({"clamp": torch.ones(3, 4, dtype=torch.bool)}, "clamp must have shape"),
+        ({"generator": 5}, "generator must be a torch.Generator"),
+    ],
+)
+def test_bad_input(module, options, message):
+    good = dict(zip(["weight", "visible_bias", "hidden_bias"], model(4, 3), strict=True))
+    with pytest.raises((ValueError, TypeError), match=message):
+        module.gibbs_sample(**{"visible": torch.rand(2, 4), **good, **options})
+
+
+@pytest.mark.parametrize("chains", [torch.rand(2, 5), torch.rand(0, 4), torch.full((2, 4), 2.0)])
+def test_bad_chains(chains):
+    with pytest.raises(ValueError, match="chains must"):
+        ops.contrastive_divergence(torch.rand(2, 4), *model(4, 3), chains=chains)
+
+
+@pytest.mark.parametrize(
+    ("steps", "key"),
+    [(-1, torch.tensor([1])), (1, torch.tensor([], dtype=torch.int64)), (1, torch.ones(1))],
+)
+def test_the_raw_operator_checks_its_arguments(steps, key):
+    with pytest.raises(ValueError, match=r"steps|key"):
+        torch.ops.regdeep_native.gibbs_sample(torch.rand(2, 4), *model(4, 3), steps, None, key)

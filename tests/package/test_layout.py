@@ -1,0 +1,108 @@
+"""Imports point one way, and no package reaches into another's private files."""
+
+import ast
+import importlib
+import inspect
+import pickle
+import re
+import typing
+from pathlib import Path
+
+import pytest
+
+import regdeep_native
+from tools import api_reference
+
+from ..helpers import ROOT, run_python
+
+SOURCE = Path(regdeep_native.__file__).parent
+METHODS = {"optim", "rbm", "multiscale", "stagewise", "dictionary"}
+LEVELS = [{"_utils", "_C"}, {"_args"}, {"_kernels", "reference"}, {"ops"}, METHODS]
+LEVELS += [{"estimators", "plot"}]
+LEVEL = {name: level for level, names in enumerate(LEVELS) for name in names}
+PACKAGES = sorted(LEVEL.keys() - {"_C"})
+
+
+def imports(path):
+    """The dotted names, below the root, that a file takes with relative imports."""
+    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            base = [path.parent.name] * (node.level == 1) + (node.module or "").split(".")
+            yield from ([*filter(None, base), alias.name] for alias in node.names)
+
+
+@pytest.mark.parametrize("package", PACKAGES)
+def test_imports(package):
+    edges = set()
+    for path in (SOURCE / package).glob("*.py"):
+        for other, *rest in imports(path):
+            if other == package:
+                edges.add((path.stem, rest[0]))
+            elif other != "__version__":
+                assert LEVEL[other] < LEVEL[package] or {other, package} <= METHODS, (path, other)
+                assert other != "_C" or package == "_kernels", path
+                if rest and other not in ("_utils", "_C"):
+                    exported = importlib.import_module(f"regdeep_native.{other}").__all__
+                    assert rest[0] in exported, (path, other, rest)
+    assert not [edge for edge in edges if edge[::-1] in edges]
+    assert {path.name for path in SOURCE.glob("*.py")} == {"__init__.py"}
+    assert (
+        package in ("_utils", "_args", "reference")
+        or (ROOT / "tests" / package.lstrip("_")).is_dir()
+    )
+
+
+def test_the_extras_load_on_first_use():
+    script = (
+        "import sys; from regdeep_native import *; import regdeep_native as r;"
+        "print('sklearn' in sys.modules, 'matplotlib' in sys.modules, hasattr(r, 'nothing'),"
+        "r.estimators.BernoulliRBM.__name__, r.plot.filters.__name__)"
+    )
+    assert run_python("-c", script).stdout.split() == ["False"] * 3 + ["BernoulliRBM", "filters"]
+
+
+def public_functions():
+    """(name, function, the docstring that describes it)"""
+    for package in (*api_reference.PACKAGES, "reference"):
+        module = importlib.import_module(f"regdeep_native.{package}")
+        for name in module.__all__:
+            value, title = getattr(module, name), f"{package}.{name}"
+            yield title, api_reference.constructor(value), value.__doc__
+            for method, member in api_reference.methods(value, set()):
+                if not isinstance(member, property):
+                    yield f"{title}.{method}", member, member.__doc__
+
+
+def test_each_docstring_names_every_argument():
+    lacking = []
+    for title, function, text in public_functions():
+        if title.startswith("reference."):  # a twin points to its op
+            continue
+        sections = "".join(
+            re.findall(r"(?:Args|Attributes):\n(?: {4}.*\n?)+", inspect.cleandoc(text))
+        )
+        described = re.findall(r"\w+", " ".join(re.findall(r"^ {4}(\S[^:]*):", sections, re.M)))
+        described += re.findall(r"`\**(\w+)`", text)
+        names = inspect.signature(function).parameters
+        lacking += [f"{title}: {name}" for name in names if name not in (*described, "self")]
+    assert not lacking, "\n".join(lacking)
+
+
+def test_the_types_that_come_back_are_exported():
+    exported = {
+        getattr(module, name)
+        for module in (getattr(regdeep_native, package) for package in api_reference.PACKAGES)
+        for name in module.__all__
+    }
+    for title, function, _ in public_functions():
+        result = inspect.signature(function).return_annotation
+        for kind in (result, *typing.get_args(result)):
+            ours = inspect.isclass(kind) and kind.__module__.startswith("regdeep_native")
+            assert not ours or kind in exported, title
+
+
+@pytest.mark.parametrize(
+    "old", ["rbm._eigen\neigen_filters", "rbm._rbm\nEigenRBM", "_config\nshow_config"]
+)
+def test_a_name_that_a_release_pickled(old):
+    assert pickle.loads(f"cregdeep_native.{old}\n.".encode()).__name__ == old.split()[1]

@@ -1,6 +1,0 @@
-from .helpers import run_on_two_ranks
-
-
-def test_two_gloo_ranks():
-    options = ["-qx", "--tb=short", "-pno:cacheprovider"]
-    run_on_two_ranks("-m", "pytest", *options, "tests/on_two_ranks.py")
