@@ -48,38 +48,50 @@ if(REGDEEP_STRICT)
                       "$<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=--warn-on-spills,--warning-as-error>")
 endif()
 
-file(GLOB BINDINGS CONFIGURE_DEPENDS csrc/*/bind*.cpp)
-file(GLOB CPU_SOURCES CONFIGURE_DEPENDS csrc/*/cpu*.cpp)
-file(GLOB CUDA_SOURCES CONFIGURE_DEPENDS csrc/*/cuda*.cu)
+# Makes one translation unit of all files that match. Alone, each would spend a third to a half of
+# its time on headers and templates that the others have too. CMake's own unity builds take CUDA only
+# from 3.31 on.
+function(join_sources joined)
+  file(GLOB sources CONFIGURE_DEPENDS ${ARGN})
+  list(TRANSFORM sources REPLACE "(.+)" "#include \"\\1\"\n")
+  list(JOIN sources "" text)
+  file(CONFIGURE OUTPUT ${joined} CONTENT "${text}" @ONLY)
+endfunction()
+join_sources(bindings.cpp csrc/module.cpp csrc/*/bind*.cpp)
+join_sources(cpu.cpp csrc/*/cpu*.cpp)
+join_sources(cuda.cu csrc/*/cuda*.cu)
 
-pybind11_add_module(_C csrc/module.cpp ${BINDINGS})
-# One translation unit, since most of each binding's build time is pybind11's.
-set_target_properties(_C PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+pybind11_add_module(_C ${PROJECT_BINARY_DIR}/bindings.cpp)
 target_link_libraries(_C PRIVATE OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 target_compile_definitions(_C PRIVATE "REGDEEP_CUDA_NOTE=\"${CUDA_NOTE}\"")
 install(TARGETS _C DESTINATION regdeep_native)
 
 function(add_instruction_set name)
-  add_library(${name} OBJECT ${CPU_SOURCES})
+  add_library(${name} OBJECT ${PROJECT_BINARY_DIR}/cpu.cpp)
   target_compile_definitions(${name} PRIVATE REGDEEP_ISA=${name})
   target_compile_options(${name} PRIVATE -ffp-contract=fast -fno-math-errno -fno-trapping-math ${ARGN})
   # GCC would carry neighbours from tap to tap in registers that the sums need, and would finish one
   # pixel's long chain of operations before it starts the next.
   target_compile_options(${name} PRIVATE "$<$<CXX_COMPILER_ID:GNU>:-fno-predictive-commoning;-fschedule-insns;-fsched-pressure>")
   target_link_libraries(${name} PRIVATE OpenMP::OpenMP_CXX)
-  target_link_libraries(_C PRIVATE ${name})
 endfunction()
 
-# Oldest first: of the copies of a standard-library template, the linker keeps the first.
-add_instruction_set(baseline)
+# The longest to compile come first.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_instruction_set(avx2 -mavx2 -mfma -mf16c)
+  set(WIDER avx2 avx512)
   add_instruction_set(avx512 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma -mf16c
                       -mprefer-vector-width=512)
+  add_instruction_set(avx2 -mavx2 -mfma -mf16c)
+  # Only CPUs without AVX2 run it, and -O3 would add half to its build time.
+  add_instruction_set(baseline "$<$<AND:$<CONFIG:Release>,$<CXX_COMPILER_ID:GNU>>:-O2$<SEMICOLON>-ftree-vectorize$<SEMICOLON>-fpeel-loops>")
+else()
+  add_instruction_set(baseline)
 endif()
+# Oldest first: of the copies of a standard-library template, the linker keeps the first.
+target_link_libraries(_C PRIVATE baseline ${WIDER})
 
 if(NOT NO_CUDA)
-  add_library(cuda_kernels OBJECT ${CUDA_SOURCES})
+  add_library(cuda_kernels OBJECT ${PROJECT_BINARY_DIR}/cuda.cu)
   target_compile_options(cuda_kernels PRIVATE --expt-relaxed-constexpr)
   target_compile_definitions(_C PRIVATE REGDEEP_WITH_CUDA)
   target_link_libraries(_C PRIVATE cuda_kernels)

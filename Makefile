@@ -12,7 +12,8 @@ BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 NATIVE = $(shell find csrc tests/emulator -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: build emulator demo test test-frameworks benchmarks lint format sanitize wheel gpu-check launches clean
+.PHONY: build emulator demo test test-frameworks benchmarks lint format sanitize wheel gpu-check \
+  rehearse launches clean
 
 $(VENV)/.installed: requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
@@ -44,7 +45,8 @@ sanitize: $(VENV)/.installed
 
 # libgomp stays outside the wheel, so that the kernels share torch's threads.
 wheel: $(VENV)/.installed
-	$(BIN)/python -m build --no-isolation --outdir build/unrepaired -C cmake.define.REGDEEP_CUDA=ON
+	$(BIN)/python -m build --no-isolation --outdir build/unrepaired -C cmake.define.REGDEEP_CUDA=ON \
+	  -C cmake.define.REGDEEP_CUDA_ARCHITECTURES=release
 	$(BIN)/auditwheel repair --exclude libgomp.so.1 --wheel-dir dist build/unrepaired/*.whl
 	mv build/unrepaired/*.tar.gz dist/
 	rm -r build/unrepaired
@@ -66,6 +68,10 @@ format: $(VENV)/.installed
 # Uses the torch and the build tools that $(PYTHON) already has, and no network.
 gpu-check: $(if $(findstring --rehearse,$(ARGS)),build emulator)
 	$(PYTHON) -m tools.gpu_check $(ARGS)
+
+# What .ci/run calls, while the tests share its cores.
+rehearse: build emulator
+	$(BIN)/python -m tools.gpu_check --rehearse --seconds=1500
 
 launches: build emulator
 	$(BIN)/python -m tools.launches $(ARGS)

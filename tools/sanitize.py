@@ -18,7 +18,7 @@ def environment() -> dict[str, str]:
     """What a Python that was built without AddressSanitizer needs to load code built with it."""
     names = (f"-print-file-name={name}" for name in ("libasan.so", "libstdc++.so"))
     paths = [subprocess.check_output(["g++", name], text=True).strip() for name in names]
-    return {"LD_PRELOAD": " ".join(paths), "ASAN_OPTIONS": "detect_leaks=0"}
+    return {"LD_PRELOAD": " ".join(paths), "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0"}
 
 
 def build() -> None:

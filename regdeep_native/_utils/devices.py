@@ -1,6 +1,7 @@
 """Full float32 arithmetic whatever the user's settings, and transfers that do not wait."""
 
 import contextlib
+import itertools
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -8,22 +9,38 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# For each type of device: torch's switches that trade float32's digits for speed, and the values at
-# which they do. torch 2.9 replaced the flags by names, and refuses a mixture of the two.
-_SWITCHES: dict[str, list[Any]] = {"cuda": [torch.backends.cuda.matmul, torch.backends.cudnn]}
-_SETTING, _LOSSY, _EXACT = "allow_tf32", list[Any]([True]), list[Any]([False])[0]
+# From 2.9 on, torch has a switch for each library's operators, beside its two older settings.
+_SWITCHES: dict[str, list[Any]] = {}
 if torch.__version__ >= "2.9":
     _backends: Any = torch.backends
-    _SWITCHES = {
-        "cuda": [_backends.cuda.matmul, _backends.cudnn.conv],
-        "cpu": [_backends.mkldnn.matmul, _backends.mkldnn.conv],
-    }
-    _SETTING, _LOSSY, _EXACT = "fp32_precision", ["tf32", "bf16"], "ieee"
+    _SWITCHES["cuda"] = [_backends.cuda.matmul, _backends.cudnn.conv, _backends.cudnn.rnn]
+    _SWITCHES["cpu"] = [_backends.mkldnn.matmul, _backends.mkldnn.conv]
+_LOSSY = ("tf32", "bf16")
 
-# The switches are global, so the last thread to leave puts them back.
+# All of them are global, so the last thread to leave puts them back.
 _lock = threading.Lock()
 _inside = 0
-_changed: list[tuple[Any, Any]] = []
+_undo = contextlib.ExitStack()
+
+
+def _turn_tf32_off(device_type: str) -> None:
+    own = _SWITCHES.get(device_type, [])
+    if own and not any(switch.fp32_precision in _LOSSY for switch in own):
+        return
+    for switch in itertools.chain(*_SWITCHES.values()):
+        _undo.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
+    # An older setting raises if it is read while it disagrees with the switches, as torch.compile
+    # would. So it changes with them, unless the user has already let the two part.
+    with contextlib.suppress(RuntimeError):
+        if (level := torch.get_float32_matmul_precision()) != "highest":
+            _undo.callback(torch.set_float32_matmul_precision, level)
+            torch.set_float32_matmul_precision("highest")
+    with contextlib.suppress(RuntimeError):
+        if device_type == "cuda" and torch.backends.cudnn.allow_tf32:
+            _undo.callback(setattr, torch.backends.cudnn, "allow_tf32", True)
+            torch.backends.cudnn.allow_tf32 = False
+    for switch in (switch for switch in own if switch.fp32_precision in _LOSSY):
+        switch.fp32_precision = "ieee"
 
 
 @contextlib.contextmanager
@@ -32,17 +49,13 @@ def _no_tf32(device_type: str) -> Iterator[None]:
     try:
         with _lock:
             _inside += 1
-            for switch in _SWITCHES.get(device_type, ()):
-                if (value := getattr(switch, _SETTING)) in _LOSSY:
-                    _changed.append((switch, value))
-                    setattr(switch, _SETTING, _EXACT)
+            _turn_tf32_off(device_type)
         yield
     finally:
         with _lock:
             _inside -= 1
-            while _changed and not _inside:
-                switch, value = _changed.pop()
-                setattr(switch, _SETTING, value)
+            if not _inside:
+                _undo.close()
 
 
 @contextlib.contextmanager

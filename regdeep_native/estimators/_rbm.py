@@ -47,7 +47,9 @@ class BernoulliRBM(Versioned, neural_network.BernoulliRBM):
         """
         X = self._checked(X, reset=True)
         random = check_random_state(self.random_state)
-        self._initialise(X, random, np.float32 if X.dtype == np.float32 else np.float64)
+        dtype = np.float32 if X.dtype == np.float32 else np.float64
+        self._draw_weights(X, random, dtype)
+        vars(self).update(self._fresh_state(X, dtype))
         for iteration in range(1, self.n_iter + 1):
             began = time.time()
             self._train(X, self.batch_size, random)
@@ -73,7 +75,9 @@ class BernoulliRBM(Versioned, neural_network.BernoulliRBM):
         if not hasattr(self, "random_state_"):
             self.random_state_ = check_random_state(self.random_state)
         if first:
-            self._initialise(X, self.random_state_, np.float64)
+            self._draw_weights(X, self.random_state_, np.float64)
+        for name, value in self._fresh_state(X, np.float64).items():  # a user may have set some
+            vars(self).setdefault(name, value)
         self._train(X, X.shape[0], self.random_state_)
         return self
 
@@ -111,12 +115,13 @@ class BernoulliRBM(Versioned, neural_network.BernoulliRBM):
             )
         return X
 
-    def _initialise(self, X: Any, random: np.random.RandomState, dtype: Any) -> None:
-        self._draw_weights(X, random, dtype)
-        self._n_features_out = self.n_components
-        self.intercept_hidden_ = np.zeros(self.n_components, dtype)
-        self.intercept_visible_ = np.zeros(X.shape[1], dtype)
-        self.h_samples_ = np.zeros((self.batch_size, self.n_components), dtype)
+    def _fresh_state(self, X: Any, dtype: Any) -> dict[str, Any]:
+        return {
+            "_n_features_out": self.n_components,
+            "intercept_hidden_": np.zeros(self.n_components, dtype),
+            "intercept_visible_": np.zeros(X.shape[1], dtype),
+            "h_samples_": np.zeros((self.batch_size, self.n_components), dtype),
+        }
 
     def _draw_weights(self, X: Any, random: np.random.RandomState, dtype: Any) -> None:
         self.components_ = random.normal(0, 0.01, (self.n_components, X.shape[1])).astype(dtype)

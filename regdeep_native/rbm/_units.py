@@ -92,11 +92,13 @@ class Units(NamedTuple):
             self.check(name, rows)
 
     def checked(self, name: str, rows: Tensor) -> Tensor:
-        """`rows` after `screen`. On a GPU, the bad values are NaN."""
-        if rows.is_cuda:
+        """`rows` after `screen`. On a GPU, the bad values are NaN. A graph records no check."""
+        if torch.compiler.is_compiling():
+            return rows
+        if rows.is_cuda and not torch.jit.is_tracing():
             taint = _kernels.taint(*self._bounds(name, rows.detach())).to(rows.dtype)
             return (self.sites(rows) + taint[..., None]).flatten(1)
-        if rows.is_cpu and not torch.compiler.is_compiling():
+        if rows.is_cpu:
             self.check(name, rows)
         return rows
 

@@ -62,3 +62,13 @@ def test_an_nvcc_that_cannot_build(tmp_path, nvcc, reason):
     assert reason in rules and "REGDEEP_WITH_CUDA" not in rules
     forced = subprocess.run([*command, "-DREGDEEP_CUDA=ON"], capture_output=True, **options)
     assert forced.returncode and reason in " ".join(forced.stderr.split())
+
+
+@pytest.mark.parametrize("system", ["Darwin", "Windows"])
+def test_other_systems_are_refused_at_once(tmp_path, system):
+    script = tmp_path / "host.cmake"
+    script.write_text(f'set(CMAKE_HOST_SYSTEM_NAME {system})\ninclude("{ROOT}/CMakeLists.txt")\n')
+    done = subprocess.run([CMAKE, "-P", script], capture_output=True, text=True)
+    assert done.returncode and f"only on Linux, and this is {system}" in " ".join(
+        done.stderr.split()
+    )

@@ -80,3 +80,10 @@ def test_string_labels_a_rare_class_and_sparse_input():
     np.testing.assert_allclose(again.decision_function(X), model.decision_function(X), atol=1e-6)
     with pytest.raises(ValueError, match="n_atoms must be at least 16"):
         model.set_params(n_atoms=15).fit(X, y)
+
+
+@pytest.mark.parametrize("name", ["components_", "intercept_visible_"])
+def test_partial_fit_keeps_an_attribute_that_the_user_has_set(name):
+    model = estimators.BernoulliRBM(3, learning_rate=1e-9)
+    setattr(model, name, np.full((3, 4) if name == "components_" else 4, 0.5))
+    np.testing.assert_allclose(getattr(model.partial_fit(np.eye(4)), name), 0.5, atol=1e-8)

@@ -39,3 +39,25 @@ def test_opencv(photo, channels):
     theirs = cv2.bilateralFilter(x.permute(1, 2, 0).contiguous().numpy(), 9, 0.1, 3.0)
     theirs = torch.from_numpy(theirs).view(*x.shape[1:], channels).permute(2, 0, 1)
     close(ops.bilateral_filter(x, window="disc", distance="l1"), theirs, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("d", "theirs", "radius", "ours"),
+    [
+        (1, "REFLECT_101", 1, "reflect"),
+        (0, "REPLICATE", 3, "replicate"),
+        (5, "WRAP", 2, "circular"),
+        (4, "CONSTANT", 2, "constant"),
+    ],
+)
+def test_opencvs_sizes_and_borders(photo, d, theirs, radius, ours):
+    border = getattr(cv2, f"BORDER_{theirs}")
+    expected = cv2.bilateralFilter(photo[0, 0].contiguous().numpy(), d, 0.1, 2.2, borderType=border)
+    result = ops.bilateral_filter(photo[0, :1], radius, 0.1, 2.2, window="disc", border=ours)
+    close(result[0], torch.from_numpy(expected), 1e-5)
+
+
+def test_uint8_takes_a_sigma_that_is_255_times_smaller(photo):
+    x = (255 * photo).round().byte()
+    ours = ops.bilateral_filter(x, distance="l1")
+    close(ours, kornia.filters.bilateral_blur(x, 9, 25.5, (3.0, 3.0)), 0.501)

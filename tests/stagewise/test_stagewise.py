@@ -224,3 +224,10 @@ def test_agreement():
     margins = torch.tensor([[9.0, 9, 0.1, -9], [9, -9, 9, 9]])
     table = stagewise.agreement(torch.stack([margins, 0 * margins], 2), torch.zeros(4))
     close(table, torch.tensor([[1, 1 / 2], [1 / 3, 1]]), 1e-7)
+
+
+def test_a_run_that_was_pickled_whole_goes_on():
+    run = stagewise.Stages(multiscale.cnn("2C-2F", 1, 6), torch.rand(2, 1, 6, 6), (4, 6))
+    assert next(next(iter(run)).epochs(3)) == 0
+    run = pickle.loads(pickle.dumps(run))
+    assert [list(stage.epochs(3)) for stage in run] == [[1, 2], [0, 1, 2]]
