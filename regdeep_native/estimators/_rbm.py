@@ -35,6 +35,10 @@ class BernoulliRBM(Versioned, neural_network.BernoulliRBM):
         (100, 8)
     """
 
+    intercept_visible_: np.ndarray
+    intercept_hidden_: np.ndarray
+    h_samples_: np.ndarray
+
     def fit(self, X: Any, y: Any = None) -> "BernoulliRBM":
         """Train a new model for `n_iter` passes.
 
@@ -49,7 +53,7 @@ class BernoulliRBM(Versioned, neural_network.BernoulliRBM):
         random = check_random_state(self.random_state)
         dtype = np.float32 if X.dtype == np.float32 else np.float64
         self._draw_weights(X, random, dtype)
-        vars(self).update(self._fresh_state(X, dtype))
+        self.__dict__.update(self._fresh_state(X, dtype))
         for iteration in range(1, self.n_iter + 1):
             began = time.time()
             self._train(X, self.batch_size, random)
@@ -77,7 +81,7 @@ class BernoulliRBM(Versioned, neural_network.BernoulliRBM):
         if first:
             self._draw_weights(X, self.random_state_, np.float64)
         for name, value in self._fresh_state(X, np.float64).items():  # a user may have set some
-            vars(self).setdefault(name, value)
+            self.__dict__.setdefault(name, value)
         self._train(X, X.shape[0], self.random_state_)
         return self
 
