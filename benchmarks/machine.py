@@ -32,7 +32,7 @@ class Sizes(NamedTuple):
 
 FULL = Sizes(60_000, 28, 500, 10_000, 1024, 30, 1)
 # Enough for the contenders to agree, and little enough for the emulator.
-SMALL = Sizes(1500, 7, 32, 48, 32, 4, 16)
+SMALL = Sizes(700, 7, 32, 32, 32, 4, 16)
 # So little that a call is all host time.
 TINY = Sizes(60_000, 2, 4, 8, 8, 2, 64)
 

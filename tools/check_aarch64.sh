@@ -19,7 +19,7 @@ fi
 cmake -G Ninja -B "$work/cmake" -DCMAKE_BUILD_TYPE=Release -DREGDEEP_CUDA=OFF -DREGDEEP_STRICT=ON \
   -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
   -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_CXX_FLAGS="-idirafter $root/usr/include" \
-  -DCMAKE_CROSSCOMPILING_EMULATOR="qemu-aarch64;-L;$root" \
+  -DCMAKE_CROSSCOMPILING_EMULATOR="qemu-aarch64;-L;$root" -DCMAKE_POLICY_DEFAULT_CMP0190=NEW \
   -DPython_EXECUTABLE="$root/usr/bin/python3.11" -DPython_INCLUDE_DIR="$root/usr/include/python3.11" \
   -DPYBIND11_USE_CROSSCOMPILING=ON -DPYTHON_MODULE_EXTENSION=.so -DPYTHON_IS_DEBUG=OFF \
   -DPYTHON_MODULE_DEBUG_POSTFIX= -Dpybind11_DIR="$(python -m pybind11 --cmakedir)"

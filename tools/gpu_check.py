@@ -87,7 +87,10 @@ def run_steps(report: Report, steps: list[str], data: Path | None, rehearse: boo
         from tests.emulator import library
 
         # The emulator's stand-ins: AddressSanitizer, and blocks that are shuffled and interleaved.
-        few, plain = ["-k", "test_clamp"], f"--emulator={library.variant('plain')}"
+        few, plain = (
+            ["tests/ops/test_gibbs.py::test_clamp"],
+            f"--emulator={library.variant('plain')}",
+        )
         env["REGDEEP_EMULATOR"] = str(library.variant("plain"))
         asan = [f"--emulator={library.variant('asan')}", "--capture=no"]
         sanitizers["memcheck"] = [*pytest, "-m", "small", *asan], env | sanitize.environment()

@@ -16,7 +16,9 @@ class StableAbi {
   Getter<void*> data;
   Getter<int64_t> ndim;
   Getter<const int64_t*> size, stride;
-  Getter<std::int32_t> dtype, layout, device_type, device_index;
+  Getter<std::int32_t> dtype, device_type, device_index;
+  Getter<std::int32_t> layout;  // null in torch 2.8, where Python is asked
+  py::handle strided_object;
   std::int32_t strided, dtypes[int(DType::kOther)];
   PyTypeObject *tensor_type, *parameter_type;
   std::size_t handle_offset;
@@ -32,7 +34,9 @@ class StableAbi {
     library_ = dlopen("libtorch_cpu.so", RTLD_NOLOAD | RTLD_LAZY);
     find(data, "get_data_ptr"), find(ndim, "get_dim");
     find(size, "get_sizes"), find(stride, "get_strides");
-    find(dtype, "get_dtype"), find(layout, "get_layout");
+    find(dtype, "get_dtype");
+    layout = reinterpret_cast<decltype(layout)>(dlsym(library_, "aoti_torch_get_layout"));
+    strided_object = py::object(torch.attr("strided")).release();
     find(device_type, "get_device_type"), find(device_index, "get_device_index");
     strided = constant("layout_strided");
     int next = 0;  // in the order of DType
@@ -46,7 +50,7 @@ class StableAbi {
     parameter_type = keep(torch.attr("nn").attr("Parameter"));
     const py::object sample = torch.attr("empty")(0);
     handle_offset = find_handle(sample);
-    if (py::object(torch.attr("__version__")) < py::str("2.14")) {
+    if (layout && py::object(torch.attr("__version__")) < py::str("2.14")) {
       gradient =
           reinterpret_cast<decltype(gradient)>(dlsym(library_, "_ZNK3c1010TensorImpl4gradEv"));
       bump_version = reinterpret_cast<decltype(bump_version)>(
@@ -61,6 +65,12 @@ class StableAbi {
 
   bool is_tensor(py::handle object) const {
     return Py_TYPE(object.ptr()) == parameter_type || PyObject_TypeCheck(object.ptr(), tensor_type);
+  }
+
+  bool is_strided(Handle tensor) const {
+    if (!layout) return py::getattr(tensor.object, "layout").is(strided_object);
+    std::int32_t found;
+    return layout(tensor.address, &found) == 0 && found == strided;
   }
 
  private:
@@ -97,7 +107,7 @@ const StableAbi* abi = nullptr;
 
 void find_torch() { abi = new StableAbi; }
 
-Handle::Handle(py::handle object) {
+Handle::Handle(py::handle object) : object(object) {
   if (!object || !abi->is_tensor(object)) return;
   address = reinterpret_cast<const char*>(object.ptr()) + abi->handle_offset;
 }
@@ -143,11 +153,10 @@ void increment_versions(const std::vector<py::handle>& tensors) {
 bool Tensor::read(Handle tensor) {
   const void* const handle = tensor.address;
   if (!handle) return false;
-  std::int32_t layout, type, device_type, device_index;
-  if (abi->layout(handle, &layout) || layout != abi->strided || abi->data(handle, &data) ||
-      abi->ndim(handle, &ndim) || abi->size(handle, &size) || abi->stride(handle, &stride) ||
-      abi->dtype(handle, &type) || abi->device_type(handle, &device_type) ||
-      abi->device_index(handle, &device_index)) {
+  std::int32_t type, device_type, device_index;
+  if (!abi->is_strided(tensor) || abi->data(handle, &data) || abi->ndim(handle, &ndim) ||
+      abi->size(handle, &size) || abi->stride(handle, &stride) || abi->dtype(handle, &type) ||
+      abi->device_type(handle, &device_type) || abi->device_index(handle, &device_index)) {
     return false;
   }
   device = int64_t(device_type) * 65536 + device_index;

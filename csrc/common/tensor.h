@@ -14,6 +14,7 @@ namespace py = pybind11;
 // The address of an at::Tensor, or null. It is valid only until Python code runs.
 struct Handle {
   const void* address = nullptr;
+  py::handle object;  // null for a gradient that was found without Python
 
   Handle() = default;
   // Null for anything but a tensor.

@@ -5,12 +5,14 @@ import re
 import sys
 
 import pytest
+import torch
 
 pytest.importorskip("sklearn")
 pytest.importorskip("matplotlib")
 
 from benchmarks import __main__ as benchmarks
-from benchmarks import scaling
+from benchmarks import all_rows, scaling
+from benchmarks.machine import Machine
 from benchmarks.papers import __main__ as papers
 from examples import demo
 from tools import check_install
@@ -54,9 +56,10 @@ def test_a_failing_row_leaves_the_others(capsys, monkeypatch):
     assert re.search(r"`sgd-cnn` \| FAILED.*\n\| `adamw-500` \| \d", capsys.readouterr().out)
 
 
-def test_the_stand_in_data_is_enough_for_the_eigen_rbm_to_agree(capsys):
-    benchmarks.main(["rbm-eigen", "--skip=rbm-eigen-gaussian", "--rounds=2"])
-    assert "our full RBM" in capsys.readouterr().out
+def test_the_stand_in_data_is_enough_for_the_eigen_rbm_to_agree():
+    case = all_rows(Machine(torch.device("cpu"), None))["rbm-eigen"]()
+    assert case.batches == 600
+    case.peers[0].agree(case.ours(), case.peers[0].prepare()())
 
 
 def test_an_unknown_benchmark_lists_the_rows(capsys):

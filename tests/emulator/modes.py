@@ -38,7 +38,9 @@ def _storage(tensor):
 
 def is_marked(tensor):
     with torch._C.DisableTorchFunction():
-        return "on_gpu" in vars(_storage(tensor))
+        if tensor.layout is torch.strided and not _functorch.is_functorch_wrapped_tensor(tensor):
+            return "on_gpu" in tensor.untyped_storage().__dict__
+        return "on_gpu" in _storage(tensor).__dict__
 
 
 def mark(tensor):
@@ -96,6 +98,10 @@ class Arguments(TorchFunctionMode):
 class Operators(TorchDispatchMode):
     """Marks results, refuses a mixture of devices, counts, and rounds as TF32 does."""
 
+    @classmethod
+    def _should_skip_dynamo(cls):  # nothing is compiled here, and importing it takes seconds
+        return False
+
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         if func.namespace == "regdeep_native":  # its Python runs on the test device too
@@ -104,7 +110,7 @@ class Operators(TorchDispatchMode):
         if _is_composite(func):  # it comes whole from below autograd
             with self:
                 return func._op_dk(_COMPOSITE, *args, **kwargs)
-        name, inputs = func.overloadpacket.__name__, list(tensors_in(*args, *kwargs.values()))
+        name, inputs = _name(func), list(tensors_in(*args, *kwargs.values()))
         marked = [is_marked(tensor) for tensor in inputs]
         fresh = not inputs or name == "lift_fresh"
         on_gpu = Place.on_gpu if fresh or Place.named else any(marked)
@@ -129,6 +135,11 @@ class Operators(TorchDispatchMode):
             if fresh or not any(output is tensor for tensor in inputs):
                 mark(output)
         return result
+
+
+@functools.cache
+def _name(func):
+    return func.overloadpacket.__name__
 
 
 @functools.cache
