@@ -107,7 +107,7 @@ class _Direct(torch.autograd.Function):
 
 
 def run(call: Call) -> Tensor:
-    x, guide, sigmas = call[:3]
+    x, guide, sigmas = call.x, call.guide, call.sigmas
     if not _kernels.can_bypass(x, guide, sigmas):
         transformed = not torch.compiler.is_compiling() and _kernels.is_transformed()
         return _Transformable.apply(*call) if transformed else _FORWARD(*call)

@@ -129,4 +129,4 @@ class Wrapper(Optimizer):
         if self.state or any(group.get("lr", 1) != 0 for group in self.param_groups):
             return False
         grads = [p.grad for group in self.param_groups for p in group["params"] if p.requires_grad]
-        return all(grad is not None and not grad.count_nonzero() for grad in grads)
+        return all(grad is not None and not grad.abs().sum() for grad in grads)

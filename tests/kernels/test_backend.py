@@ -20,7 +20,7 @@ def test_the_instruction_set_can_be_chosen_and_cpu_work_leaves_the_driver_alone(
     script = (
         "import torch, regdeep_native as r; r.ops.bilateral_filter(torch.rand(2, 64, 64));"
         "print(r._kernels._backend.cpu_isa, "
-        "len({m.split()[-1] for m in open('/proc/self/maps') if 'libgomp' in m}))"
+        "len({m.split()[-1] for m in open('/proc/self/maps') if 'omp.so' in m or 'libgomp' in m}))"
     )
     done = run_python("-c", script, REGDEEP_CPU_ISA="Baseline", LD_DEBUG="files")
     assert done.stdout.split() == ["baseline", "1"]

@@ -87,6 +87,7 @@ def test_small_planes_take_all_scales_in_one_launch():
 
 
 def test_instructions():
+    pytest.importorskip("nvidia.cu13")
     if not instructions.kernels():
         pytest.skip("needs a build for sm_90")
     for name, loop in instructions.LOOPS.items():

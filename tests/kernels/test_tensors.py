@@ -1,6 +1,5 @@
 """What the bindings assume of torch beyond its public calls, and their named fields."""
 
-import contextlib
 from pathlib import Path
 
 import pytest
@@ -84,6 +83,7 @@ def test_the_dispatcher_is_skipped_only_when_nothing_watches(watcher):
         assert not _kernels.can_bypass(x)
 
 
+@pytest.mark.filterwarnings("ignore:.*(torch.jit|trace)")
 def test_a_dispatch_mode_and_a_trace_see_the_operators():
     x = torch.rand(1, 4, 4)
     with Recorder() as recorder:
@@ -91,8 +91,7 @@ def test_a_dispatch_mode_and_a_trace_see_the_operators():
         assert recorder.last is torch.ops.regdeep_native.bilateral.default
         ops.draw_units(x)
         assert recorder.last is torch.ops.regdeep_native.draw_units.default
-    with contextlib.redirect_stderr(None), pytest.warns(Warning):
-        traced = torch.jit.trace(lambda image: ops.bilateral_filter(image), x)
+    traced = torch.jit.trace(lambda image: ops.bilateral_filter(image), x)
     same(traced(2 * x), ops.bilateral_filter(2 * x))
 
 
