@@ -171,7 +171,8 @@ def check_sigmas(least: Sequence[float]) -> None:
 def check_shapes(call: Call) -> None:
     """Everything that can be checked without reading a tensor."""
     check_tensors(call)
-    check_settings(call.x.dim() - 2, *call[3:])
+    names = call.window, call.distance, call.border
+    check_settings(call.x.dim() - 2, call.scales, call.radius, call.fixed, *names)
 
 
 def check(call: Call) -> None:
