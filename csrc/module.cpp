@@ -39,6 +39,8 @@ PYBIND11_MODULE(_C, module) {
   module.attr("cuda_note") = REGDEEP_CUDA_NOTE;
   bind_bilateral(module);
   bind_gibbs(module);
+  bind_joint(module);
+  bind_lattice(module);
   bind_pwd(module);
   bind_screen(module);
   bind_sparse(module);

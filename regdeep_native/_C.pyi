@@ -1,17 +1,21 @@
 # Each kernel takes a backend, and then by name the fields of its struct in csrc/*/args.h. A tensor
 # that is left out is null. Sizes come from the tensors, and workspace from their `new_empty`.
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeAlias
 
 from torch import Tensor
 
 _Backend: TypeAlias = tuple[int, int, int, int]
 _Fault: TypeAlias = tuple[int, int]
+_Struct: TypeAlias = tuple[Any, ...]  # a named tuple of its fields
 
 cpu_tables: dict[str, int]
 cuda_table: int
 cuda_runtime: int
 cuda_note: str
+chunk_pixels: int
+run_corners: int
+most_key_words: int
 
 class Border:
     reflect: ClassVar[Border]
@@ -79,6 +83,77 @@ def bilateral_backward(
     grad_input: Tensor,
     grad_guide: Tensor | None,
     sigma_sums: Tensor,
+) -> None: ...
+def joint_forward(
+    backend: _Backend, /, *, mean: Tensor, total: Tensor, **inputs: Tensor | int
+) -> None: ...
+def joint_backward(
+    backend: _Backend,
+    /,
+    *,
+    scaled: Tensor,
+    drift: Tensor,
+    grad_values: Tensor,
+    grad_logs: Tensor,
+    grad_sources: Tensor,
+    grad_targets: Tensor | None,
+    moments: Tensor | None,
+    **inputs: Tensor | int,
+) -> None: ...
+def lattice_build(
+    backend: _Backend,
+    /,
+    *,
+    mesh: _Struct,
+    layout: _Struct,
+    keys: Tensor | None = None,
+    allocate: Callable[[int, int], _Struct] | None = None,
+    most_vertices: int = 0,
+) -> Any: ...
+def lattice_link(backend: _Backend, /, *, mesh: _Struct, layout: _Struct, keys: Tensor) -> None: ...
+def mesh_splat(
+    backend: _Backend,
+    /,
+    *,
+    mesh: _Struct,
+    table: Tensor,
+    values: Tensor,
+    scale: Tensor | None,
+    counts: bool,
+    partial: Tensor | None,
+) -> None: ...
+def mesh_blur(
+    backend: _Backend,
+    /,
+    *,
+    mesh: _Struct,
+    table: Tensor,
+    result: Tensor,
+    spare: Tensor,
+    transposed: bool,
+) -> None: ...
+def mesh_slice(
+    backend: _Backend,
+    /,
+    *,
+    mesh: _Struct,
+    table: Tensor,
+    values: Tensor,
+    scale: Tensor | None,
+    base: Tensor | None,
+    gain: float,
+    totals: Tensor | None,
+) -> None: ...
+def mesh_tilt(
+    backend: _Backend,
+    /,
+    *,
+    mesh: _Struct,
+    table: Tensor,
+    values: Tensor,
+    scale: Tensor | None,
+    counts: bool,
+    slopes: Tensor,
 ) -> None: ...
 def gibbs_chain(
     backend: _Backend,

@@ -4,7 +4,7 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from . import dictionary, multiscale, ops, optim, rbm, reference, stagewise
+from . import crf, dictionary, multiscale, ops, optim, rbm, reference, stagewise
 from ._kernels import show_config, synchronize
 from ._utils.moved import keep_old_names as _keep_old_names
 
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "crf",
     "dictionary",
     "multiscale",
     "ops",

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import torch
 
+from regdeep_native import ops, reference
+
 ROOT = Path(__file__).parents[1]
 FLOAT_DTYPES = [torch.float32, torch.float64]
 
@@ -18,6 +20,34 @@ def picture(*shape, seed=0):
     """Noise on a step edge, in float32: range weights then run from 1 down to 0."""
     noise = torch.rand(shape, generator=seeded(seed))
     return 0.3 * noise + 0.7 * (torch.arange(shape[-1]) >= shape[-1] // 2)
+
+
+def agrees_with_twin(device, name, tensors, dtype=torch.float64, tolerance=None, **options):
+    """Compares an op's result and every gradient with its twin's in float64, relative to its size.
+
+    `tensors` are keyword arguments. Those in floating point get a gradient.
+    """
+    found = []
+    for module, place, precision in [(ops, device, dtype), (reference, "cpu", torch.float64)]:
+        given = {
+            key: t.to(dtype).to(place, precision).detach().requires_grad_()
+            if t.is_floating_point()
+            else t.to(place)
+            for key, t in tensors.items()
+        }
+        out = getattr(module, name)(**given, **options)
+        assert out.dtype == precision
+        upstream = torch.randn(out.shape, generator=seeded(7)).to(place, precision)
+        leaves = [t for t in given.values() if t.requires_grad]
+        found.append([out, *torch.autograd.grad(out, leaves, upstream, materialize_grads=True)])
+    forward, backward = tolerance or ((1e-11, 1e-9) if dtype == torch.float64 else (1e-5, 2e-4))
+    for index, (ours, twin) in enumerate(zip(*found, strict=True)):
+        size = max(twin.nan_to_num(0).abs().max().item(), 1)
+        torch.testing.assert_close(
+            ours.detach().cpu().double(), twin.detach(), rtol=0, equal_nan=index == 0,
+            atol=(backward if index else forward) * size,
+        )  # fmt: skip
+    return found[0]
 
 
 def close(actual, expected, atol, rtol=0.0):

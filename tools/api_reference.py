@@ -13,7 +13,17 @@ from torch import nn
 import regdeep_native
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "api.md"
-PACKAGES = ("ops", "optim", "multiscale", "stagewise", "rbm", "dictionary", "estimators", "plot")
+PACKAGES = (
+    "ops",
+    "optim",
+    "multiscale",
+    "crf",
+    "stagewise",
+    "rbm",
+    "dictionary",
+    "estimators",
+    "plot",
+)
 _SECTION = re.compile(
     r"^(Args|Attributes|Returns|Raises|Example):\n((?:(?: {4}.*)?(?:\n|$))+)", re.M
 )

@@ -179,7 +179,7 @@ void bilateral_backward(const BilateralBackward& args, const Context& context) {
   const Filter& f = args.filter;
   visit_math(f.dtype, [&](auto t) {
     using T = decltype(t);
-    each_tile<T>(f, backward_tiling<T>(f, context), backward_fields(f), context.threads,
+    each_tile<T>(f, backward_tiling<T>(f, context), backward_fields(f), context,
                  [&](Tile<T>& tile, const HalfWindow<T>& window, int64_t first_tile) {
                    differentiate_tile(args, tile, window, first_tile);
                  });

@@ -167,7 +167,7 @@ void bilateral_forward(const BilateralForward& args, const Context& context) {
   visit_math(args.filter.dtype, [&](auto t) {
     using T = decltype(t);
     const Tiling tiling = forward_tiling<T>(args.filter, context);
-    each_tile<T>(args.filter, tiling, forward_fields(args.filter), context.threads,
+    each_tile<T>(args.filter, tiling, forward_fields(args.filter), context,
                  [&](Tile<T>& tile, const HalfWindow<T>& window, int64_t) {
                    filter_tile(args, tile, window);
                  });

@@ -1,10 +1,8 @@
 // Visits every pair of neighbours that touches a tile, once.
 #pragma once
 
-#include <atomic>
-
 #include "bilateral/tile.h"
-#include "common/threads.h"
+#include "common/tasks.h"
 
 namespace regdeep::REGDEEP_ISA {
 
@@ -15,8 +13,9 @@ class HalfWindow {
  public:
   using V = Vec<T>;
 
-  explicit HalfWindow(const Tile<T>& tile)
+  HalfWindow(const Tile<T>& tile, Tasks& tasks)
       : tile_(tile),
+        tasks_(tasks),
         longest_(*std::max_element(tile.filter.radius, tile.filter.radius + 3)),
         logs_(3 * (2 * longest_ + 1) * kLanes<T>) {
     const Filter& f = tile.filter;
@@ -25,6 +24,7 @@ class HalfWindow {
         const int last = f.reach(dz, dy), first = dz || dy ? -last : 1;
         if (last < 0 || first > last) continue;
         rows_.push_back({dz, dy, first, last, dz * tile.slice_step + dy * tile.row_step});
+        taps_ += last + 1 - first;
       }
     }
   }
@@ -54,6 +54,7 @@ class HalfWindow {
     const Row *first_row = rows_.data(), *end_row = first_row + rows_.size();
     for (int64_t z = -t.halo[0]; z < depth; ++z) {
       for (int64_t y = -t.halo[1]; y < height + (t.halo[0] ? t.halo[1] : 0); ++y) {
+        if ((unchecked_ += taps_ * t.span(2)) > 1 << 20) unchecked_ = 0, tasks_.check();
         for (int64_t x = -t.halo[2]; x < width + t.halo[2]; x += kBlock) {
           const bool inside = z >= 0 && y >= 0 && y < height && x >= 0 && x < width;
           V* const own = tile_.cell(z, y, x);
@@ -87,6 +88,9 @@ class HalfWindow {
   V* logs(int axis) const { return logs_.vectors() + axis * (2 * longest_ + 1) + longest_; }
 
   const Tile<T>& tile_;
+  Tasks& tasks_;
+  int64_t taps_ = 0;
+  mutable int64_t unchecked_ = 0;  // pairs since the last look for Ctrl-C
   const int longest_;
   Scratch<T> logs_;
   std::vector<Row> rows_;
@@ -94,14 +98,15 @@ class HalfWindow {
 
 // Calls work(tile, window, number of the first lane's tile) until every tile has been in a lane.
 template <class T, class Work>
-void each_tile(const Filter& f, const Tiling& tiling, int64_t fields, int threads, Work work) {
+void each_tile(const Filter& f, const Tiling& tiling, int64_t fields, const Context& context,
+               Work work) {
   const int64_t batches = ceil_div(f.planes() * tiling.per_plane(), kLanes<T>);
-  std::atomic<int64_t> next = 0;
-  parallel_ranges(threads, batches, [&](int64_t, int64_t) {
+  Tasks tasks(context);
+  tasks.share(batches, [&] {
     [[maybe_unused]] const FlushDenormals flush{};
     Tile<T> tile(f, tiling, fields);
-    HalfWindow<T> window(tile);
-    for (int64_t batch = next++; batch < batches; batch = next++) {
+    HalfWindow<T> window(tile, tasks);
+    for (int64_t batch; tasks.take(batch);) {
       tile.select(batch * kLanes<T>);
       window.select();
       work(tile, window, batch * kLanes<T>);

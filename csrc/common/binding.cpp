@@ -59,7 +59,10 @@ Call::Call(const py::tuple& backend, const py::kwargs& fields)
     : Fields(fields),
       kernels(reinterpret_cast<const Kernels*>(backend[0].cast<int64_t>())),
       context{backend[1].cast<int>(), backend[2].cast<int>(),
-              reinterpret_cast<void*>(backend[3].cast<std::uintptr_t>())} {}
+              reinterpret_cast<void*>(backend[3].cast<std::uintptr_t>()), [] {
+                py::gil_scoped_acquire acquire;
+                return PyErr_CheckSignals() != 0;
+              }} {}
 
 void* Call::workspace(const char* like, int64_t count) {
   Tensor room;

@@ -52,8 +52,12 @@ class Call : public Fields {
   void run(void (*Kernels::*kernel)(const Args&, const Context&), const Args& args) const {
     finish();
     if (!(kernels->*kernel)) throw std::logic_error("this backend has no such kernel");
-    py::gil_scoped_release release;
-    (kernels->*kernel)(args, context);
+    try {
+      py::gil_scoped_release release;
+      (kernels->*kernel)(args, context);
+    } catch (const Interrupted&) {
+      throw py::error_already_set();
+    }
   }
 
   const Kernels* kernels;
@@ -69,6 +73,8 @@ void define(py::module_& module, const char* name, void (*function)(Call&));
 void find_torch();
 void bind_bilateral(py::module_& module);
 void bind_gibbs(py::module_& module);
+void bind_joint(py::module_& module);
+void bind_lattice(py::module_& module);
 void bind_pwd(py::module_& module);
 void bind_screen(py::module_& module);
 void bind_sparse(py::module_& module);

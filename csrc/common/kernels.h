@@ -10,13 +10,23 @@ struct Context {
   int threads;  // on a GPU, its multiprocessors
   int device;   // -1 on the CPU
   void* stream;
+  // On the calling thread only: whether Ctrl-C has come, and the kernel is to throw Interrupted.
+  bool (*interrupted)();
 };
+struct Interrupted {};
 
 // X(result, name, argument struct) for each kernel. A kernel reports failure by throwing.
 #define REGDEEP_KERNELS(X)                       \
   X(BilateralPlan, bilateral_plan, Filter)       \
   X(void, bilateral_forward, BilateralForward)   \
   X(void, bilateral_backward, BilateralBackward) \
+  X(void, joint_forward, Joint)                  \
+  X(void, joint_backward, Joint)                 \
+  X(void, lattice_build, LatticeBuild)           \
+  X(void, mesh_splat, Splat)                     \
+  X(void, mesh_blur, Blur)                       \
+  X(void, mesh_slice, Slice)                     \
+  X(void, mesh_tilt, Tilt)                       \
   X(void, gibbs_chain, GibbsChain)               \
   X(void, gibbs_draw, GibbsDraw)                 \
   X(void, train_rbm, RbmTraining)                \
@@ -27,6 +37,7 @@ struct Context {
 #define REGDEEP_CPU_KERNELS(X) X(void, correlate, Correlate)
 #define REGDEEP_CUDA_KERNELS(X)        \
   X(void, screen, Screen)              \
+  X(void, lattice_link, LatticeLink)   \
   X(void, split_weights, SplitWeights) \
   X(void, divergence, Divergence)
 

@@ -8,9 +8,11 @@
 #ifdef __CUDACC__
 #define REGDEEP_INLINE __host__ __device__ __forceinline__
 #define REGDEEP_DEVICE __device__ __forceinline__
+#define REGDEEP_UNROLL _Pragma("unroll")
 #else
 #define REGDEEP_INLINE inline __attribute__((always_inline))
 #define REGDEEP_DEVICE REGDEEP_INLINE
+#define REGDEEP_UNROLL _Pragma("GCC unroll 16")
 #endif
 
 namespace regdeep {

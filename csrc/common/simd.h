@@ -10,8 +10,6 @@
 
 #include "common/portable.h"
 
-#define REGDEEP_UNROLL _Pragma("GCC unroll 16")
-
 namespace regdeep::REGDEEP_ISA {
 
 #if defined(__AVX512F__)

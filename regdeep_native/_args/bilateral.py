@@ -1,18 +1,18 @@
 """The arguments of the bilateral filter, checked and put in one form for the op and its twin."""
 
+import itertools
 import math
-import numbers
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._utils.checks import FLOATS, as_tensor, choice, integer, same_device
+from .._utils.checks import choice, integer, number, same_device
+from . import images
+from .images import Images, Sigmas
 
 Radius = int | Sequence[int]
-Sigma = float | Tensor
-SpaceSigma = Sigma | Sequence[Sigma]
 Scales = int | Sequence[int]
 
 WINDOWS = ("square", "disc")
@@ -42,99 +42,108 @@ def parse(
     x: Any,
     scales: Scales,
     radius: Radius,
-    sigma_range: Sigma,
-    sigma_space: SpaceSigma,
+    sigma_range: Sigmas,
+    sigma_space: Sigmas,
     guide: Any,
     window: str,
     distance: str,
     border: str,
-) -> tuple[Call, bool]:
-    """The call, and whether `x` came with a batch dimension."""
-    x = as_tensor("x", x)
-    guide = None if guide is None else as_tensor("guide", guide)
-    dims = x.dim()
-    if not 3 <= dims <= 5:
-        raise ValueError(
-            f"x must be (C, H, W), (N, C, H, W) or (N, C, D, H, W), got shape {tuple(x.shape)}. "
-            "For one grey image, pass x[None]."
-        )
-    if guide is not None and guide.dim() != dims:
-        raise ValueError(f"guide must have {dims} dimensions as x has, got {guide.dim()}.")
-    batched, axes = dims > 3, max(2, dims - 2)
-    if not batched:
-        x, guide = x[None], None if guide is None else guide[None]
+    mask: Any = None,
+    channel_axis: Any = None,
+) -> tuple[Call, Images, Tensor | None]:
+    """The call, its images, and `feature_sigmas` if there is a mask or a sigma for each channel.
 
-    sigmas = None
-    if type(sigma_range) is float and type(sigma_space) is float:
-        fixed = [sigma_range] + [sigma_space] * axes
-    else:
-        sigmas, fixed = _sigmas(sigma_range, sigma_space, x)
-    if type(radius) is int and 0 <= radius <= MAX_RADIUS:
-        radii = [radius] * axes
-    else:
-        radii = [integer("radius", r, 0, MAX_RADIUS) for r in per_axis("radius", radius, axes)]
+    With that table, the call's own sigmas stand for nothing.
+    """
+    given = images.parse(x, guide, mask, channel_axis)
+    x, guide, axes = given.x, given.guide, given.x.dim() - 2
     choice("window", window, WINDOWS)
     choice("distance", distance, DISTANCES)
     choice("border", border, BORDERS)
+    sigmas = table = None
+    if mask is None and type(sigma_range) is float and type(sigma_space) is float:
+        fixed = [sigma_range] + [sigma_space] * axes
+    elif mask is None and not images.is_for_each(sigma_range):
+        values = images.sigma_list("sigma_range", sigma_range, 1, "channels", x)
+        values += images.sigma_list("sigma_space", sigma_space, axes, "axes", x)
+        fixed = [1.0 if isinstance(value, Tensor) else value for value in values]
+        if any(isinstance(value, Tensor) for value in values):
+            sigmas = images.sigma_table(values, x)
+    else:
+        shared = guide is not None and guide.shape[1] == 1 and not images.is_for_each(sigma_range)
+        leader = x if guide is None or (distance == "channel" and not shared) else guide
+        table = images.feature_sigmas(sigma_space, sigma_range, leader.shape[1], x)
+        fixed = [1.0] * (1 + axes)
+    images.suspect_grey_levels(sigma_range, x if guide is None else guide)
     kept = [1] if scales is ONCE else scale_list(scales)
-    return Call(x, guide, sigmas, kept, radii, fixed, window, distance, border), batched
+    call = Call(x, guide, sigmas, kept, _radii(radius, axes), fixed, window, distance, border)
+    if table is not None:
+        check_shapes(call)
+    return call, given, table
 
 
-def _sigmas(sigma_range: Any, sigma_space: Any, x: Tensor) -> tuple[Tensor | None, list[float]]:
-    if isinstance(sigma_space, Tensor) and sigma_space.dim() == 2:
-        sigma_space = sigma_space.unbind(1)
-    spaces = per_axis("sigma_space", sigma_space, x.dim() - 2)
-    values = [_sigma("sigma_range", sigma_range, x), *(_sigma("sigma_space", s, x) for s in spaces)]
-    fixed = [1.0 if isinstance(value, Tensor) else value for value in values]
-    if not any(isinstance(value, Tensor) for value in values):
-        return None, fixed
-    return torch.stack([_column(value, x) for value in values], dim=1), fixed
+def parse_upsampling(
+    x: Any,
+    guide: Any,
+    sigma_range: Any,
+    mask: Any,
+    radius: Any,
+    sigma_space: Any,
+    channel_axis: Any,
+) -> tuple[Images, list[int], Tensor]:
+    """The images, a radius for each axis, and `feature_sigmas`."""
+    if guide is None:
+        raise TypeError("guide must be a tensor or a NumPy array, got None.")
+    given = images.parse(x, guide, mask, channel_axis)
+    x, guide = given.x, given.guide
+    images.check_pair(x, guide, sized=False)
+    if any(not 0 < n <= fine for n, fine in zip(x.shape[2:], guide.shape[2:], strict=True)):
+        raise ValueError(
+            f"guide must be at least as large as x, and x not empty, got a size of "
+            f"{tuple(guide.shape[2:])} for {tuple(x.shape[2:])}."
+        )
+    radii = _radii(radius, x.dim() - 2)
+    check_window(len(radii), radii, "square")
+    if isinstance(sigma_space, Tensor):
+        raise TypeError("sigma_space must be a number in joint_upsample, got a tensor.")
+    space = number("sigma_space", sigma_space)
+    table = images.feature_sigmas(space, sigma_range, guide.shape[1], x)
+    images.suspect_grey_levels(sigma_range, guide)
+    return given, radii, table
+
+
+def _radii(radius: Any, axes: int) -> list[int]:
+    if type(radius) is int and 0 <= radius <= MAX_RADIUS:
+        return [radius] * axes
+    return [integer("radius", r, 0, MAX_RADIUS) for r in images.for_each("radius", radius, axes)]
 
 
 def scale_list(scales: Any) -> list[int]:
-    if not _is_sequence(scales):
+    if not images.is_sequence(scales):
         return list(range(integer("scales", scales, 1, MAX_SCALE + 1)))
     if not 0 < len(scales) <= MAX_SCALE + 1:
         raise ValueError(f"scales must name 1 to {MAX_SCALE + 1} iterations, got {len(scales)}.")
     return [integer("each of scales", scale, 0, MAX_SCALE) for scale in scales]
 
 
-def per_axis(name: str, value: Any, axes: int) -> list[Any]:
-    if not _is_sequence(value):
-        return [value] * axes
-    if len(value) != axes:
-        raise ValueError(
-            f"{name} must be one value or one for each of {axes} axes, got {len(value)}."
-        )
-    return list(value)
-
-
 def check_tensors(call: Call) -> None:
     """Their shapes, dtypes and devices."""
-    x, guide, sigmas = call.x, call.guide, call.sigmas
-    axes = x.dim() - 2
-    if axes not in (2, 3):
-        raise ValueError(f"x must be (N, C, H, W) or (N, C, D, H, W), got shape {tuple(x.shape)}.")
-    _check_pixels("x", x)
-    if guide is not None:
-        _check_pixels("guide", guide)
-        same_device("guide", guide, "x", x)
-        if guide.dim() != x.dim() or guide.shape[0] != x.shape[0] or guide.shape[2:] != x.shape[2:]:
-            raise ValueError(
-                f"guide must match x in every dimension but the channels, got shape "
-                f"{tuple(guide.shape)} for x of shape {tuple(x.shape)}."
-            )
-        if guide.shape[1] == 0:
-            raise ValueError("guide must have at least one channel, got 0.")
-        if call.distance == "channel" and guide.shape[1] != 1 and guide.shape[1] != x.shape[1]:
-            raise ValueError(
-                f"with distance='channel', guide must have 1 or {x.shape[1]} channels, got "
-                f"{guide.shape[1]}. For one weight from all of them, pass distance='l1' or 'l2'."
-            )
+    x, sigmas, axes = call.x, call.sigmas, call.x.dim() - 2
+    images.check_pair(x, call.guide)
+    if call.distance == "channel":
+        images.check_channel_guide(x, call.guide)
     if sigmas is not None:
         same_device("sigmas", sigmas, "x", x)
         if sigmas.dtype != torch.float64 or sigmas.shape != (x.shape[0], 1 + axes):
             raise ValueError(f"sigmas must be float64 of shape ({x.shape[0]}, {1 + axes}).")
+
+
+def check_window(axes: int, radius: Sequence[int], window: str) -> None:
+    if len(radius) != axes or not all(0 <= r <= MAX_RADIUS for r in radius):
+        raise ValueError(f"radius must be {axes} integers in [0, {MAX_RADIUS}], got {[*radius]}.")
+    if math.prod([2 * r + 1 for r in radius]) > MAX_TAPS:
+        raise ValueError(f"radius {[*radius]} gives a window of more than {MAX_TAPS:,} pixels.")
+    choice("window", window, WINDOWS)
 
 
 def check_settings(
@@ -146,15 +155,11 @@ def check_settings(
     distance: str,
     border: str,
 ) -> None:
-    if len(radius) != axes or not all(0 <= r <= MAX_RADIUS for r in radius):
-        raise ValueError(f"radius must be {axes} integers in [0, {MAX_RADIUS}], got {[*radius]}.")
-    if math.prod(2 * r + 1 for r in radius) > MAX_TAPS:
-        raise ValueError(f"radius {[*radius]} gives a window of more than {MAX_TAPS:,} pixels.")
+    check_window(axes, radius, window)
     if len(fixed) != 1 + axes:
         raise ValueError(f"fixed must be {1 + axes} sigmas, got {[*fixed]}.")
     if not scales or not 0 <= min(scales) <= max(scales) <= MAX_SCALE:
         raise ValueError(f"scales must be iterations in [0, {MAX_SCALE}], got {[*scales]}.")
-    choice("window", window, WINDOWS)
     choice("distance", distance, DISTANCES)
     choice("border", border, BORDERS)
 
@@ -184,37 +189,30 @@ def check(call: Call) -> None:
     check_sigmas(least)
 
 
-def _is_sequence(value: Any) -> bool:
-    if isinstance(value, (Tensor, int, float)):
-        return False
-    return isinstance(value, (list, tuple, range)) or getattr(value, "ndim", 0) == 1
+def offsets(radius: Sequence[int], window: str) -> list[tuple[int, ...]]:
+    """The places in a window, in raster order."""
+    square = list(itertools.product(*(range(-r, r + 1) for r in radius)))
+    if window == "square":
+        return square
+    # The ellipse  sum (offset / radius)² <= 1,  in integers.
+    whole = math.prod([max(r, 1) for r in radius])
+    return [
+        offset
+        for offset in square
+        if sum((o * whole // max(r, 1)) ** 2 for o, r in zip(offset, radius, strict=True))
+        <= whole**2
+    ]
 
 
-def _check_pixels(name: str, image: Tensor) -> None:
-    if image.dtype not in FLOATS and image.dtype != torch.uint8:
-        raise TypeError(
-            f"{name} must be floating point or uint8, got {image.dtype}. "
-            "Convert it to float, in the units of sigma_range."
-        )
+def border_source(index: Tensor, size: int, border: str) -> Tensor:
+    """The pixel that each place on an axis reads, however far outside."""
+    if border == "replicate" or size == 1:
+        return index.clamp(0, size - 1)
+    if border == "circular":
+        return index % size
+    return torch.minimum(index % (2 * size - 2), -index % (2 * size - 2))
 
 
-def _sigma(name: str, value: Any, x: Tensor) -> Sigma:
-    if not isinstance(value, Tensor):
-        if isinstance(value, bool) or not isinstance(value, (float, int, numbers.Real)):
-            raise TypeError(f"{name} must be a number or a tensor, got {value!r}.")
-        return float(value)
-    if value.is_complex() or value.dtype == torch.bool:
-        raise TypeError(f"{name} must hold real numbers, got {value.dtype}.")
-    if value.dim() > 1 or (value.numel() != 1 and value.numel() != x.shape[0]):
-        raise ValueError(
-            f"{name} as a tensor must hold one value or one for each of {x.shape[0]} samples, got "
-            f"shape {tuple(value.shape)}. A spatial sigma for each axis is a tuple, or a tensor "
-            "of shape (1, axes) or (samples, axes)."
-        )
-    return value
-
-
-def _column(value: Sigma, x: Tensor) -> Tensor:
-    if isinstance(value, Tensor):
-        return value.to(x.device, torch.float64).expand(x.shape[0])
-    return x.new_full((x.shape[0],), value, dtype=torch.float64)
+def nearest(count: int, among: int, device: torch.device) -> Tensor:
+    """For each of `count` pixels on an axis, the one of `among` that holds its centre."""
+    return (2 * torch.arange(count, device=device) + 1) * among // (2 * count)

@@ -1,11 +1,14 @@
 """The only importer of `_C`: checked tensors in, the named fields of a kernel's struct out."""
 
 from ._backend import Rule, Solver, dense
-from ._bilateral import bilateral_backward, bilateral_forward, empty_gradients, empty_scales
+from ._bilateral import bilateral_backward, bilateral_forward, empty_scales
 from ._coder import Coder
 from ._config import show_config
+from ._crf import crf_backward, crf_forward, potts_energy
+from ._fast import empty_image, fast_backward, fast_forward
 from ._faults import LARGEST, raise_faults, screen, synchronize, taint
-from ._library import LIBRARY, can_bypass, define, is_transformed
+from ._joint import empty_mean, joint_backward, joint_forward
+from ._library import LIBRARY, can_bypass, define, is_onnx_export, is_transformed
 from ._sampler import Sampler, draw
 from ._step import (
     Group,
@@ -38,15 +41,24 @@ __all__ = [
     "can_bypass",
     "check_param",
     "conform_state",
+    "crf_backward",
+    "crf_forward",
     "define",
     "dense",
     "draw",
-    "empty_gradients",
+    "empty_image",
+    "empty_mean",
     "empty_scales",
+    "fast_backward",
+    "fast_forward",
     "general_step",
     "is_active",
+    "is_onnx_export",
     "is_transformed",
+    "joint_backward",
+    "joint_forward",
     "new_clock",
+    "potts_energy",
     "raise_faults",
     "screen",
     "show_config",

@@ -2,34 +2,32 @@
 
 import functools
 import math
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from .. import _C
 from .._args.bilateral import Call, check_settings, check_sigmas, check_tensors
+from .._args.images import SIGMA_MESSAGE
 from .._utils.checks import math_dtype
 from . import _backend, _faults
+from ._fast import empty_image
 
-_SIGMAS = "sigma_range and sigma_space must be positive, with no NaN."
+# Backward keeps three images of every iteration while they fit in this, and beyond it only those
+# of about the square root of their number, which costs one more forward pass.
+KEPT_BYTES = 2**27
 
 
-def empty_scales(x: Tensor, count: int) -> Tensor:
-    """`count` images like `x`, each channels-last if `x` is."""
+def empty_scales(x: Tensor, count: int | None) -> Tensor:
+    """`count` images like `x`, or for None just one, each channels-last if `x` is."""
+    if count is None:
+        return empty_image(x)
     shape = (count, *x.shape)
     if shape[2] > 1 and x.stride(1) == 1:
         order = (0, 1, *range(3, len(shape)), 2)
         return torch.empty_permuted(shape, order, dtype=x.dtype, device=x.device)
     return x.new_empty(shape)
-
-
-def empty_gradients(call: Call) -> tuple[Tensor, Tensor, Tensor]:
-    """Room for the gradients of x, guide and sigmas. That of an absent input has no elements."""
-    x, guide, sigmas = (
-        call.x.new_empty(0) if tensor is None else tensor.new_empty(tensor.shape)
-        for tensor in call[:3]
-    )
-    return x, guide, sigmas
 
 
 @functools.lru_cache(256)
@@ -61,13 +59,15 @@ class _Problem:
     def __init__(self, call: Call) -> None:
         check_tensors(call)
         x, guide, sigmas, scales, radius, fixed, *names = call
+        if x.dtype == torch.uint16 or (guide is not None and guide.dtype == torch.uint16):
+            raise TypeError("The operator bilateral takes no uint16. ops.bilateral_filter does.")
         self.window = _window(x.dim() - 2, tuple(scales), tuple(radius), tuple(fixed), *names)
         self.backend, self.dtype = _backend.select(x.device), math_dtype(x.dtype)
         if self.backend.is_cuda:
             _faults.raise_faults()
         if sigmas is not None:
             if self.backend.is_cuda:  # the kernels turn such a sigma into NaN
-                _faults.screen(sigmas, math.ulp(0), math.inf, _SIGMAS)
+                _faults.screen(sigmas, math.ulp(0), math.inf, SIGMA_MESSAGE)
             elif len(sigmas):
                 check_sigmas(sigmas.amin(0).tolist())
             if len(radius) == 2:  # the kernels take a sigma for z too
@@ -104,9 +104,18 @@ class _Problem:
         )
 
 
-def bilateral_forward(call: Call) -> Tensor:
-    """Checks `call`, and returns its scales."""
-    problem, scales = _Problem(call), sorted(set(call.scales))
+def bilateral_forward(call: Call, stacked: bool) -> Tensor:
+    """Checks `call`, and returns its scales or, unless they are `stacked`, its one pass."""
+    problem = _Problem(call)
+    if not stacked:
+        if list(call.scales) != [1]:
+            raise ValueError(f"scales must be [1] for one pass, got {[*call.scales]}.")
+        result = empty_image(call.x)
+        if not problem.is_empty:
+            shift = problem.empty() if problem.needs_shift else None
+            problem.iterate(problem.x, 1, 1, output=result, shift=shift)
+        return result
+    scales = sorted(set(call.scales))
     result = empty_scales(call.x, len(scales))
     if not problem.is_empty:
         _fill_scales(problem, scales, result)
@@ -137,21 +146,30 @@ def _fill_scales(p: _Problem, scales: list[int], slots: Tensor) -> None:
             slots = slots[len(kept) :]
 
 
-def bilateral_backward(grad: Tensor, call: Call) -> tuple[Tensor, Tensor, Tensor]:
+def _passes_backward(p: _Problem, source: Tensor, count: int) -> Iterator[list[Tensor]]:
+    """The input, shift and normaliser of `count` iterations from `source`, from the last one on."""
+    fitting = KEPT_BYTES // (3 * source.numel() * p.dtype.itemsize)
+    length, starts = max(fitting, math.isqrt(count // 3), 1), [source]
+    shift = p.empty() if p.needs_shift and count > length else None
+    for done in range(1, (count - 1) // length * length + 1):
+        p.iterate(source, 1, 0, carry=(source := p.empty()), shift=shift)
+        if done % length == 0:
+            starts.append(source)
+    while starts:
+        source, passes = starts.pop(), []
+        for left in range(min(length, count - len(starts) * length), 0, -1):
+            carry, shift, normaliser = p.empty() if left > 1 else None, p.empty(), p.empty(p.groups)
+            p.iterate(source, 1, 0, carry=carry, shift=shift, normaliser=normaliser)
+            passes.append([source, shift, normaliser])
+            source = source if carry is None else carry
+        while passes:
+            yield passes.pop()
+
+
+def bilateral_backward(grad: Tensor, call: Call, wanted: Sequence[bool]) -> Sequence[Tensor | None]:
     """Checks `call`, and returns the gradients of its x, guide and sigmas."""
     p, last = _Problem(call), max(call.scales)
-    if p.is_empty:
-        x, guide, sigmas = empty_gradients(call)
-        return x, guide.zero_(), sigmas.zero_()
-
-    passes: list[tuple[Tensor, Tensor, Tensor]] = []
-    source: Tensor | None = p.x
-    while source is not None and last:
-        carry = p.empty() if len(passes) + 1 < last else None
-        shift, normaliser = p.empty(), p.empty(p.groups)
-        p.iterate(source, 1, 0, carry=carry, shift=shift, normaliser=normaliser)
-        passes.append((source, shift, normaliser))
-        source = carry
+    passes = _passes_backward(p, p.x, last)
 
     def add_kept(total: Tensor, scale: int) -> None:
         for slot, kept in enumerate(call.scales):
@@ -167,7 +185,7 @@ def bilateral_backward(grad: Tensor, call: Call) -> tuple[Tensor, Tensor, Tensor
     sums = grad.new_empty((last, len(p.x), p.groups * p.partials, 4), dtype=torch.float64)
     for scale in range(last, 0, -1):
         add_kept(grad_x, scale)
-        image, shift, normaliser = passes.pop()
+        image, shift, normaliser = next(passes)
         scaled = grad_x / normaliser
         drift = shift.mul_(scaled)
         if p.groups < drift.shape[1]:
@@ -189,14 +207,9 @@ def bilateral_backward(grad: Tensor, call: Call) -> tuple[Tensor, Tensor, Tensor
         if grad_guide is not None and step_guide is not None:
             grad_guide += step_guide
     add_kept(grad_x, 0)
-
-    def like(gradient: Tensor | None, tensor: Tensor | None) -> Tensor:
-        if gradient is None or tensor is None:
-            return call.x.new_empty(0)
-        return gradient.to(tensor.dtype)
-
-    grad_sigmas = None if call.sigmas is None else _sigma_gradient(sums.sum((0, 2)), call.sigmas)
-    return like(grad_x, call.x), like(grad_guide, call.guide), like(grad_sigmas, call.sigmas)
+    if call.sigmas is None or not wanted[2]:
+        return grad_x, grad_guide, None
+    return grad_x, grad_guide, _sigma_gradient(sums.sum((0, 2)), call.sigmas)
 
 
 def _sigma_gradient(sums: Tensor, sigmas: Tensor) -> Tensor:

@@ -27,6 +27,13 @@ def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def is_onnx_export() -> bool:
+    """Whether `torch.onnx.export` is tracing, which needs a graph of torch's own operators."""
+    return (
+        torch.compiler.is_exporting() or torch.jit.is_tracing()
+    ) and torch.onnx.is_in_onnx_export()
+
+
 def can_bypass(*values: Any) -> bool:
     """Whether the dispatcher would only hand `values` to our Python, with nothing watching.
 

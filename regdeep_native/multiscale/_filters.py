@@ -1,6 +1,6 @@
 """The bilateral filter and its scale space as modules."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,55 +8,72 @@ from torch import Tensor, nn
 
 from .. import ops
 from .._args.bilateral import Radius, Scales, check, parse, scale_list
+from .._args.images import check_positive, feature_names
+from .._utils.checks import integer
 from .._utils.stored import Stored
 
 
+def _sigmas(logarithms: Tensor) -> Any:
+    sigma = logarithms.double().exp()
+    return sigma.unbind() if sigma.dim() else sigma
+
+
 class _Bilateral(Stored):
+    channel_axis: int | None = None  # for modules that were pickled without it
+
     def __init__(
         self,
         radius: Radius = 4,
-        sigma_range: float = 0.1,
+        sigma_range: float | Sequence[float] = 0.1,
         sigma_space: float | Sequence[float] = 3.0,
         *,
         learnable: bool = False,
         window: str = "square",
         distance: str = "channel",
         border: str = "reflect",
+        channel_axis: int | None = None,
     ) -> None:
         super().__init__()
         self.radius, self.learnable = radius, bool(learnable)
         self.window, self.distance, self.border = window, distance, border
         volume = any(isinstance(v, Sequence) and len(v) == 3 for v in (radius, sigma_space))
-        probe = torch.empty([1] * (5 if volume else 4), device="cpu")
-        check(parse(probe, 1, radius, sigma_range, sigma_space, None, window, distance, border)[0])
+        channels = len(sigma_range) if isinstance(sigma_range, Sequence) else 1
+        probe = torch.empty([1, channels] + [1] * (3 if volume else 2), device="cpu")
+        call, _, table = parse(
+            probe, 1, radius, sigma_range, sigma_space, None, window, distance, border
+        )
+        check(call)
+        if table is not None:
+            check_positive(table, feature_names(probe.dim() - 2, table.shape[1]))
+        if channel_axis is not None:
+            self.channel_axis = integer("channel_axis", channel_axis, -4, 4)
         self._fixed = sigma_range, sigma_space
         self.register_buffer("format", self.format, persistent=self.learnable)
         if learnable:
             # Logarithms, so that no optimizer step can make a sigma negative.
-            self.log_sigma_range = nn.Parameter(torch.tensor(float(sigma_range)).log())
+            self.log_sigma_range = nn.Parameter(
+                torch.tensor(sigma_range, dtype=torch.get_default_dtype()).log()
+            )
             self.log_sigma_space = nn.Parameter(torch.tensor(sigma_space).log())
 
     @property
     def sigma_range(self) -> Any:
-        """The present value: a number, or a tensor if it is learnable."""
-        return self.log_sigma_range.double().exp() if self.learnable else self._fixed[0]
+        """The present value, or a tuple of one for each channel: tensors if it is learnable."""
+        return _sigmas(self.log_sigma_range) if self.learnable else self._fixed[0]
 
     @property
     def sigma_space(self) -> Any:
         """The present value, or a tuple of one for each axis."""
-        if not self.learnable:
-            return self._fixed[1]
-        sigma = self.log_sigma_space.double().exp()
-        return sigma.unbind() if sigma.dim() else sigma
+        return _sigmas(self.log_sigma_space) if self.learnable else self._fixed[1]
 
     def extra_repr(self) -> str:
         names = ("radius", "learnable", "window", "distance", "border")
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
 
-    def _filter(self, x: Tensor, scales: Scales, guide: Tensor | None) -> Tensor:
-        return ops.bilateral_scale_space(
-            x, scales, self.radius, self.sigma_range, self.sigma_space,
-            guide=guide, window=self.window, distance=self.distance, border=self.border,
+    def _apply_op(self, op: Callable[..., Tensor], *first: Any, **images: Tensor | None) -> Tensor:
+        return op(
+            *first, self.radius, self.sigma_range, self.sigma_space, window=self.window,
+            distance=self.distance, border=self.border, channel_axis=self.channel_axis, **images,
         )  # fmt: skip
 
 
@@ -64,7 +81,8 @@ class BilateralFilter(_Bilateral):
     """`ops.bilateral_filter` as a layer or a data transform.
 
     Args:
-        radius, sigma_range, sigma_space, window, distance, border: As in `ops.bilateral_filter`.
+        radius, sigma_range, sigma_space, window, distance, border, channel_axis: As in
+            `ops.bilateral_filter`.
         learnable: Whether the sigmas are trained, as the parameters `log_sigma_range` and
             `log_sigma_space`.
 
@@ -73,13 +91,13 @@ class BilateralFilter(_Bilateral):
         >>> layer(torch.rand(8, 3, 32, 32)).sum().backward()
     """
 
-    def forward(self, x: Tensor, guide: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, guide: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
         """The filtered `x`, with its shape and dtype.
 
         Args:
-            x, guide: As in `ops.bilateral_filter`.
+            x, guide, mask: As in `ops.bilateral_filter`.
         """
-        return self._filter(x, (1,), guide).squeeze(0)
+        return self._apply_op(ops.bilateral_filter, x, guide=guide, mask=mask)
 
 
 class ScaleSpace(_Bilateral):
@@ -90,7 +108,7 @@ class ScaleSpace(_Bilateral):
         radius, sigma_range, sigma_space: As in `BilateralFilter`.
         as_channels: Whether to join the scales along the channels, (N, S·C, H, W), for a
             convolution to take. Otherwise they are stacked in front, (S, N, C, H, W).
-        options: Its `learnable`, `window`, `distance` and `border`.
+        options: Its `learnable`, `window`, `distance`, `border` and `channel_axis`.
 
     Example:
         >>> ScaleSpace(3, as_channels=True)(torch.rand(8, 3, 32, 32)).shape
@@ -101,7 +119,7 @@ class ScaleSpace(_Bilateral):
         self,
         scales: Scales = 5,
         radius: Radius = 4,
-        sigma_range: float = 0.1,
+        sigma_range: float | Sequence[float] = 0.1,
         sigma_space: float | Sequence[float] = 3.0,
         *,
         as_channels: bool = False,
@@ -113,16 +131,17 @@ class ScaleSpace(_Bilateral):
     def extra_repr(self) -> str:
         return f"scales={self.scales}, {super().extra_repr()}"
 
-    def forward(self, x: Tensor, guide: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, guide: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
         """The scales of `x`.
 
         Args:
-            x, guide: As in `ops.bilateral_scale_space`.
+            x, guide, mask: As in `ops.bilateral_scale_space`.
 
         Returns:
             (S, *x.shape), or with `as_channels` S times the channels of `x`.
         """
-        scales = self._filter(x, self.scales, guide)
+        scales = self._apply_op(ops.bilateral_scale_space, x, self.scales, guide=guide, mask=mask)
         if not self.as_channels:
             return scales
-        return torch.cat(scales.unbind(), dim=int(scales.dim() > 4))
+        axis = int(scales.dim() > 4) if self.channel_axis is None else self.channel_axis
+        return torch.cat(scales.unbind(), dim=axis)

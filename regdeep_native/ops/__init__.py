@@ -2,7 +2,10 @@
 
 from .._args.gibbs import Gradients
 from ._bilateral import bilateral_filter, bilateral_scale_space
+from ._crf import crf_loss, dense_crf
 from ._gibbs import contrastive_divergence, draw_units, gibbs_sample
+from ._joint import joint_upsample
+from ._lattice import fast_bilateral_filter
 from ._sparse import group_lasso, lasso, omp
 
 __all__ = [
@@ -10,9 +13,13 @@ __all__ = [
     "bilateral_filter",
     "bilateral_scale_space",
     "contrastive_divergence",
+    "crf_loss",
+    "dense_crf",
     "draw_units",
+    "fast_bilateral_filter",
     "gibbs_sample",
     "group_lasso",
+    "joint_upsample",
     "lasso",
     "omp",
 ]

@@ -1,73 +1,163 @@
 """The bilateral filter and its scale space."""
 
+from collections.abc import Callable
+from typing import Any
+
+import torch
 from torch import Tensor
 
-from .._args.bilateral import ONCE, Radius, Scales, Sigma, SpaceSigma, parse
-from . import _bilateral_op
+from .. import _kernels, reference
+from .._args import images
+from .._args.bilateral import ONCE, Call, Radius, Scales, check_shapes, parse
+from .._args.images import Images, Sigmas
+from .._utils.checks import math_dtype
+from .._utils.devices import send
+from .._utils.pixels import read_pixels, write_pixels
+from ._joint import masked_filter
+from ._recomputed import recomputed
+
+
+def _operator(name: str, stacked: bool) -> Callable[..., Tensor]:
+    def fake(*args: Any) -> Tensor:
+        check_shapes(call := Call(*args))
+        return _kernels.empty_scales(call.x, len(call.scales) if stacked else None)
+
+    return recomputed(
+        name,
+        "Tensor x, Tensor? guide, Tensor? sigmas",
+        "int[] scales, int[] radius, float[] fixed, str window, str distance, str border",
+        twin="bilateral_filter",
+        forward=lambda *args: _kernels.bilateral_forward(Call._make(args), stacked),
+        backward=lambda grad, *args: _kernels.bilateral_backward(
+            grad if stacked else grad[None], Call._make(args[:-1]), args[-1]
+        ),
+        fake=fake,
+        sample_dim=int(stacked),
+    )
+
+
+_scales = _operator("bilateral", stacked=True)
+# One scale, without that dimension. Inductor fails on a view of a custom operator's result if a
+# convolution takes it and its sizes are dynamic.
+_one_scale = _operator("bilateral_once", stacked=False)
+
+
+def _run(call: Call, given: Images, table: Tensor | None, stacked: bool) -> Tensor:
+    x, guide, operator = call.x, call.guide, _scales if stacked else _one_scale
+    if table is None and x.dtype != torch.uint16 and (guide is None or guide.dtype != torch.uint16):
+        return given.restore(operator(*call), int(stacked))
+
+    check_shapes(call)
+    dtype = math_dtype(x.dtype)
+    x, guide = read_pixels(x, dtype), None if guide is None else read_pixels(guide, dtype)
+    if table is None:
+        result = operator(x, guide, *tuple(call)[2:])
+    else:
+        own = Images(x, guide, None if given.mask is None else given.mask.to(dtype), True, None)
+        scales = [x]
+        for _ in range(max(call.scales)):
+            scales.append(_general_pass(scales[-1], own, table, call) if x.numel() else x)
+        result = torch.stack([scales[s] for s in call.scales]) if stacked else scales[-1]
+    return given.restore(write_pixels(result, call.x.dtype), int(stacked))
+
+
+def _general_pass(x: Tensor, own: Images, table: Tensor, call: Call) -> Tensor:
+    """One pass with a mask, or with a range sigma for each channel."""
+    axes = x.dim() - 2
+    if own.mask is None:
+        # The guide is shrunk in each channel to suit the smallest sigma.
+        table = send(table, x.device)
+        ranges = table[:, axes:].clamp(max=1e300)
+        least = ranges.detach().amin(1, keepdim=True)
+        factors = (least / ranges).to(x.dtype).view(*ranges.shape, *[1] * axes)
+        guide, sigmas = (
+            x if own.guide is None else own.guide,
+            torch.cat([least, table[:, :axes]], 1),
+        )
+        return _one_scale(x, guide * factors, sigmas, [1], *tuple(call)[4:])
+    if call.distance != "channel" or table.shape[1] == axes + 1:
+        return masked_filter(x, own.guide, own.mask, table, call)
+    alone, table = images.each_channel_alone(Images(x, own.guide, own.mask, True, None), table)
+    assert alone.mask is not None
+    return masked_filter(alone.x, alone.guide, alone.mask, table, call).view(x.shape)
 
 
 def bilateral_filter(
     x: Tensor,
     radius: Radius = 4,
-    sigma_range: Sigma = 0.1,
-    sigma_space: SpaceSigma = 3.0,
+    sigma_range: Sigmas = 0.1,
+    sigma_space: Sigmas = 3.0,
     *,
     guide: Tensor | None = None,
     window: str = "square",
     distance: str = "channel",
     border: str = "reflect",
+    mask: Tensor | None = None,
+    channel_axis: int | None = None,
 ) -> Tensor:
     """Smooth `x` and keep its edges: a pixel becomes the mean of its near and similar neighbours.
 
-    Differentiable once, with respect to `x`, `guide` and both sigmas.
+    Differentiable once, with respect to `x`, `guide`, `mask` and both sigmas.
 
     Args:
-        x: (C, H, W), (N, C, H, W) or (N, C, D, H, W), floating point or uint8. uint8 is read as
-            value / 255 and comes back as uint8.
+        x: (C, H, W), (N, C, H, W) or (N, C, D, H, W), floating point, uint8 or uint16. Integers
+            are read as value / 255 or value / 65535, and come back as they were.
         radius: Half the window's side, or one for each axis. At most 255.
         sigma_range: The width of the Gaussian over differences in value: a number, or a tensor of
-            one value or of one for each sample.
-        sigma_space: The width of the Gaussian over distance in pixels: the same, a tuple of them
-            with one for each axis, or a tensor of shape (1 or N, axes).
+            one value or of one for each sample. For each channel of the guide its own, a tuple of
+            them, or a tensor of shape (1 or N, channels).
+        sigma_space: The width of the Gaussian over distance in pixels: the same, with axes in the
+            place of channels.
         guide: An image of the size of `x` whose values decide the weights in its place.
         window: "square", or "disc" for the ellipse inside it.
         distance: "channel" filters each channel alone. "l1" and "l2" give all channels one weight,
-            from that norm of their differences.
+            from that norm of their differences, and are what a colour guide for a depth map needs.
         border: "reflect", "replicate", "circular" or "constant" (zeros), as in `F.pad`.
+        mask: Bools, or weights of at least 0, in the shape of `x` with one channel or without that
+            axis. A pixel of weight 0 has no say, whatever it holds, and gets no gradient. It is
+            filled from its window: by the guide, or by distance alone if it has no finite guide.
+        channel_axis: Where `x`, `guide`, `mask` and the result have their channels, such as -1
+            for (H, W, C) and (N, H, W, C).
 
     Returns:
-        A tensor with the shape and dtype of `x`, channels-last if `x` is.
+        A tensor with the shape and dtype of `x`. Without a mask, it is channels-last if `x` is. A
+        pixel whose whole window is masked is NaN, or 0 in an integer dtype.
 
     Example:
         >>> bilateral_filter(torch.rand(8, 3, 32, 32), radius=2).shape
         torch.Size([8, 3, 32, 32])
     """
-    call, batched = parse(
-        x, ONCE, radius, sigma_range, sigma_space, guide, window, distance, border
-    )
-    return _bilateral_op.run(call).squeeze(0 if batched else (0, 1))
+    if _kernels.is_onnx_export():
+        return reference.bilateral_filter(
+            x, radius, sigma_range, sigma_space, guide=guide, window=window, distance=distance,
+            border=border, mask=mask, channel_axis=channel_axis,
+        )  # fmt: skip
+    options = guide, window, distance, border, mask, channel_axis
+    return _run(*parse(x, ONCE, radius, sigma_range, sigma_space, *options), False)
 
 
 def bilateral_scale_space(
     x: Tensor,
     scales: Scales = 5,
     radius: Radius = 4,
-    sigma_range: Sigma = 0.1,
-    sigma_space: SpaceSigma = 3.0,
+    sigma_range: Sigmas = 0.1,
+    sigma_space: Sigmas = 3.0,
     *,
     guide: Tensor | None = None,
     window: str = "square",
     distance: str = "channel",
     border: str = "reflect",
+    mask: Tensor | None = None,
+    channel_axis: int | None = None,
 ) -> Tensor:
     """Apply `bilateral_filter` again and again, and stack the results from fine to coarse.
 
     Scale 0 is `x`. Iterations run in float32 or float64, and only the results are rounded to the
-    dtype of `x`. A guide stays the same in all of them.
+    dtype of `x`. A guide and a mask stay the same in all of them.
 
     Args:
-        x, radius, sigma_range, sigma_space, guide, window, distance, border: As in
-            `bilateral_filter`.
+        x, radius, sigma_range, sigma_space, guide, window, distance, border, mask, channel_axis:
+            As in `bilateral_filter`.
         scales: A count S for scales 0 to S - 1, or the iterations to keep, each at most 1,000.
 
     Returns:
@@ -77,8 +167,10 @@ def bilateral_scale_space(
         >>> bilateral_scale_space(torch.rand(3, 32, 32), scales=(0, 7, 13)).shape
         torch.Size([3, 3, 32, 32])
     """
-    call, batched = parse(
-        x, scales, radius, sigma_range, sigma_space, guide, window, distance, border
-    )
-    result = _bilateral_op.run(call)
-    return result if batched else result.squeeze(1)
+    if _kernels.is_onnx_export():
+        return reference.bilateral_scale_space(
+            x, scales, radius, sigma_range, sigma_space, guide=guide, window=window,
+            distance=distance, border=border, mask=mask, channel_axis=channel_axis,
+        )  # fmt: skip
+    options = guide, window, distance, border, mask, channel_axis
+    return _run(*parse(x, scales, radius, sigma_range, sigma_space, *options), True)

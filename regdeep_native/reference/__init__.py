@@ -4,8 +4,9 @@ They take the same arguments as their native twins, and are much slower.
 """
 
 from .._args.gibbs import Gradients
-from ._bilateral import bilateral_filter, bilateral_scale_space
+from ._bilateral import bilateral_filter, bilateral_scale_space, joint_upsample
 from ._gibbs import contrastive_divergence, draw_units, gibbs_sample
+from ._lattice import crf_loss, dense_crf, fast_bilateral_filter
 from ._optim import SGD, AdamW
 from ._sparse import group_lasso, lasso, omp
 
@@ -16,9 +17,13 @@ __all__ = [
     "bilateral_filter",
     "bilateral_scale_space",
     "contrastive_divergence",
+    "crf_loss",
+    "dense_crf",
     "draw_units",
+    "fast_bilateral_filter",
     "gibbs_sample",
     "group_lasso",
+    "joint_upsample",
     "lasso",
     "omp",
 ]

@@ -24,6 +24,8 @@ CUDA, _Base, _Generator = torch.device("cuda", 0), torch._C.TensorBase, torch.Ge
 _KERNELS = [
     *("bilateral_forward", "bilateral_backward", "gibbs_chain", "gibbs_draw", "split_weights"),
     *("train_rbm", "divergence", "sparse_code", "correlate", "screen"),
+    *("joint_forward", "joint_backward", "lattice_build", "lattice_link", "mesh_splat"),
+    *("mesh_blur", "mesh_slice", "mesh_tilt"),
 ]
 
 
@@ -127,7 +129,8 @@ def _guarded(kernel):
     """A GPU would fault on a pointer to the host, and the CPU on one to the GPU."""
 
     def call(backend, **fields):
-        for name, value in fields.items():
+        nested = fields["mesh"]._asdict() if "mesh" in fields else {}
+        for name, value in (fields | nested).items():
             assert not isinstance(value, Tensor) or is_marked(value) == backend.is_cuda, name
         with Place.set(backend.is_cuda, False):
             return kernel(backend, **fields)

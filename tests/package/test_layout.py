@@ -16,7 +16,7 @@ from tools import api_reference
 from ..helpers import ROOT, run_python
 
 SOURCE = Path(regdeep_native.__file__).parent
-METHODS = {"optim", "rbm", "multiscale", "stagewise", "dictionary"}
+METHODS = {"optim", "rbm", "multiscale", "crf", "stagewise", "dictionary"}
 LEVELS = [{"_utils", "_C"}, {"_args"}, {"_kernels", "reference"}, {"ops"}, METHODS]
 LEVELS += [{"estimators", "plot"}]
 LEVEL = {name: level for level, names in enumerate(LEVELS) for name in names}

@@ -1,0 +1,71 @@
+#include "common/exp.h"
+#include "common/tasks.h"
+#include "joint/sums.h"
+
+namespace regdeep::REGDEEP_ISA {
+namespace {
+
+template <class Real>
+struct VectorLanes {
+  using T = Real;
+  using V = Vec<T>;
+  int64_t used;
+
+  static REGDEEP_INLINE V load(const T* from) { return REGDEEP_ISA::load(from); }
+  REGDEEP_INLINE void store(T* to, V v) const {
+    if (used >= kLanes<T>) return REGDEEP_ISA::store(to, v);
+    memcpy(to, &v, used * sizeof(T));
+  }
+  static REGDEEP_INLINE V exp2(V t) { return exp2_fast<T>(t); }
+  static REGDEEP_INLINE V magnitude(V v) { return REGDEEP_ISA::magnitude<T>(v); }
+  template <class Mask>
+  static REGDEEP_INLINE bool any(Mask mask) {
+    return lane_sum<T>(mask ? splat<T>(1) : V{}) > 0;
+  }
+};
+
+// Calls work(lanes, sample, phase, cell) over the cells that are `margin` from their plane's ends.
+template <class T, class Work>
+void each_vector(const Joint& a, Tasks& tasks, int64_t phases, int64_t margin, Work work) {
+  const int64_t vectors = ceil_div(a.length - 2 * margin, kLanes<T>);
+  const int64_t cost = a.taps * (a.channels + a.guides) * (a.phases / phases);
+  tasks.ranges(a.samples * vectors, ceil_div(1 << 16, cost * phases), [&](int64_t i, int64_t end) {
+    [[maybe_unused]] const FlushDenormals flush{};
+    for (; i < end; ++i) {
+      const int64_t cell = margin + i % vectors * kLanes<T>;
+      for (int64_t k = 0; k < phases; ++k) {
+        work(VectorLanes<T>{a.length - margin - cell}, i / vectors, k, cell);
+      }
+    }
+  });
+}
+
+}  // namespace
+
+void joint_forward(const Joint& a, const Context& context) {
+  Tasks tasks(context);
+  visit_math(a.dtype, [&](auto t) {
+    using Lanes = VectorLanes<decltype(t)>;
+    visit_joint_variant<decltype(t)>(a, [&](auto guides, auto group) {
+      each_vector<decltype(t)>(a, tasks, a.phases, a.margin, [&](Lanes lanes, auto... where) {
+        joint_mean<Lanes, decltype(guides)::value, decltype(group)::value>(a, lanes, where...);
+      });
+    });
+  });
+}
+
+void joint_backward(const Joint& a, const Context& context) {
+  Tasks tasks(context);
+  visit_math(a.dtype, [&](auto t) {
+    using Lanes = VectorLanes<decltype(t)>;
+    each_vector<decltype(t)>(a, tasks, 1, 0, [&](Lanes lanes, auto... where) {
+      joint_gradient<Lanes, true>(a, lanes, where...);
+    });
+    if (!a.grad_targets) return;
+    each_vector<decltype(t)>(a, tasks, a.phases, a.margin, [&](Lanes lanes, auto... where) {
+      joint_gradient<Lanes, false>(a, lanes, where...);
+    });
+  });
+}
+
+}  // namespace regdeep::REGDEEP_ISA

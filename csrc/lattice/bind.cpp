@@ -1,0 +1,116 @@
+#include "common/binding.h"
+#include "lattice/args.h"
+
+namespace regdeep {
+namespace {
+
+// Copies a tuple of integers, and returns its length.
+template <class T, int kMost>
+int read_integers(py::handle given, T (&to)[kMost]) {
+  const auto values = given.cast<py::tuple>();
+  if (values.size() > kMost) throw py::value_error("too many dimensions");
+  for (std::size_t i = 0; i < values.size(); ++i) to[i] = values[i].cast<T>();
+  return int(values.size());
+}
+
+Mesh read_mesh(Call& call) {
+  Fields fields(call["mesh"]);
+  const Tensor guide = fields.tensor("guide");
+  Mesh m = {};
+  m.dtype = guide.dtype;
+  m.samples = guide.size[0], m.pixels = guide.size[2];
+  m.size[2] = 1;
+  m.axes = read_integers(fields["size"], m.size);
+  m.dims = m.axes + int(guide.size[1]);
+  m.guide = guide.data;
+  m.basis = fields.data<double>("basis");
+  m.vertices = fields.integer("vertices");
+  read_integers(fields["cells"], m.cells);
+  m.weights = fields.data("weights");
+  m.steps = fields.data<std::uint8_t>("steps");
+  m.corners = fields.data<std::int32_t>("corners");
+  m.neighbours = fields.data<std::int32_t>("neighbours");
+  m.owners = fields.data<std::int32_t>("owners");
+  m.firsts = fields.data<int64_t>("firsts");
+  m.order = fields.data<int64_t>("order");
+  fields.finish();
+  return m;
+}
+
+KeyLayout read_layout(Call& call) {
+  Fields fields(call["layout"]);
+  KeyLayout layout = {};
+  const int digits = read_integers(fields["word"], layout.word);
+  layout.words = layout.word[digits - 1] + 1;
+  read_integers(fields["stride"], layout.stride);
+  read_integers(fields["low"], layout.low);
+  return layout;
+}
+
+Planes read_planes(const Tensor& t) {
+  if (!t.given()) return {};
+  return {t.data, t.size[1], t.stride[0], t.stride[1], t.stride[2]};
+}
+
+template <class Args>
+Args read_transfer(Call& call) {
+  Args args = {};
+  args.mesh = read_mesh(call);
+  const Tensor table = call.tensor("table");
+  args.table = table.data, args.width = table.size[1];
+  args.values = read_planes(call.tensor("values"));
+  args.scale = call.data("scale");
+  args.counts = call.flag("counts");
+  return args;
+}
+
+}  // namespace
+
+void bind_lattice(py::module_& module) {
+  module.attr("chunk_pixels") = kChunkPixels;
+  module.attr("run_corners") = kRunCorners;
+  module.attr("most_key_words") = kMostWords;
+
+  define(module, "lattice_build", [](Call& call) {
+    LatticeBuild args = {read_mesh(call), read_layout(call), call.data<int64_t>("keys"), {}, 0};
+    if (!call.on_gpu()) {
+      args.most_vertices = call.integer("most_vertices");
+      args.allocate = [&call, allocate = call["allocate"]](Mesh& m, int64_t copies) {
+        py::gil_scoped_acquire acquire;
+        call.result = allocate(m.vertices, copies);
+        Fields rooms(call.result);
+        m.owners = rooms.data<std::int32_t>("owners");
+        m.neighbours = rooms.data<std::int32_t>("neighbours");
+      };
+    }
+    call.run(&Kernels::lattice_build, args);
+  });
+  define(module, "lattice_link", [](Call& call) {
+    call.run(&Kernels::lattice_link,
+             LatticeLink{read_mesh(call), read_layout(call), call.data<int64_t>("keys")});
+  });
+  define(module, "mesh_splat", [](Call& call) {
+    auto args = read_transfer<Splat>(call);
+    args.partial = call.data("partial");
+    call.run(&Kernels::mesh_splat, args);
+  });
+  define(module, "mesh_blur", [](Call& call) {
+    const Tensor table = call.tensor("table");
+    call.run(&Kernels::mesh_blur, Blur{read_mesh(call), table.data, call.data("result"),
+                                       call.data("spare"), table.size[1], call.flag("transposed")});
+  });
+  define(module, "mesh_slice", [](Call& call) {
+    auto args = read_transfer<Slice>(call);
+    args.base = read_planes(call.tensor("base"));
+    args.gain = call.real("gain");
+    args.totals = call.data("totals");
+    call.run(&Kernels::mesh_slice, args);
+  });
+  define(module, "mesh_tilt", [](Call& call) {
+    auto args = read_transfer<Tilt>(call);
+    args.slopes = call.data("slopes");
+    call.run(&Kernels::mesh_tilt, args);
+  });
+}
+
+}  // namespace regdeep

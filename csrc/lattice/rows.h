@@ -1,0 +1,214 @@
+// A block of pixels as rows of a table, and the sums between them and their corners.
+#pragma once
+
+#include <algorithm>
+
+#include "common/simd.h"
+#include "lattice/args.h"
+
+namespace regdeep::REGDEEP_ISA {
+
+constexpr int kBlockPixels = 64;
+
+// `count` corners for each pixel of a block. Corner r of pixel i is at r * step + i.
+template <class T>
+struct Corners {
+  const std::int32_t* row;
+  const T* weight;
+  int64_t step;
+  int count;
+};
+
+template <class T>
+class PixelRows {
+ public:
+  explicit PixelRows(const Transfer& args)
+      : args_(args),
+        width_(args.width),
+        pitch_(width_ == 4 ? 4 : round_up(width_, kLanes<T>)),
+        rows_(kBlockPixels * pitch_) {}
+
+  void select(int64_t sample, int64_t first, int64_t end) {
+    sample_ = sample, first_ = first, count = int(lesser<int64_t>(kBlockPixels, end - first));
+  }
+  int count = 0;
+
+  // Takes the rows from the values.
+  __attribute__((noinline)) void read() {
+    const Planes& in = args_.values;
+    const T* const scale = scales();
+    const int whole = in.pixel == 1 ? count / kLanes<T> * kLanes<T> : 0;
+    const auto plane = [&](int64_t c, int i) __attribute__((always_inline)) {
+      const V factor = scale ? load(scale + i) : splat<T>(1);
+      if (c >= in.channels) return args_.counts && c == in.channels ? factor : V{};
+      const T* const from = in.at<T>(sample_, c, first_ + i);
+      __builtin_prefetch(from + 2 * kBlockPixels);
+      return factor == 0 ? V{} : factor * load(from);
+    };
+    for (int64_t c = 0; c < width_; c += pitch_ == 4 ? 4 : kLanes<T>) {
+      for (int i = 0; i < whole; i += kLanes<T>) {
+        if (pitch_ == 4) {
+          V four[4] = {plane(0, i), plane(1, i), plane(2, i), plane(3, i)};
+          shuffle_four(four, 2);
+          memcpy(row(i), four, sizeof four);
+          continue;
+        }
+        V square[kLanes<T>];
+        REGDEEP_UNROLL for (int l = 0; l < kLanes<T>; ++l) square[l] = plane(c + l, i);
+        transpose<T>(square);
+        REGDEEP_UNROLL for (int l = 0; l < kLanes<T>; ++l) store(row(i + l) + c, square[l]);
+      }
+    }
+    if (whole == count) return;
+    std::fill(row(whole), row(count), T(0));
+    for (int i = whole; i < count; ++i) {
+      const T factor = scale ? scale[i] : 1;
+      if (factor == 0) continue;
+      const T* const from = in.at<T>(sample_, 0, first_ + i);
+      T* const to = row(i);
+      for (int64_t c = 0; c < in.channels; ++c) to[c] = factor * from[c * in.channel];
+      if (args_.counts) to[in.channels] = factor;
+    }
+  }
+
+  // Gives the rows to the values.
+  __attribute__((noinline)) void write(const Slice& args) const {
+    const Planes &out = args.values, &base = args.base;
+    const T* const scale = scales();
+    T factors[kBlockPixels];
+    if (args.totals) {
+      T* const totals = static_cast<T*>(args.totals) + sample_ * args.mesh.pixels + first_;
+      for (int i = 0; i < count; ++i) totals[i] = row(i)[out.channels];
+      for (int i = 0; i < count; ++i) factors[i] = 1 / totals[i];
+    } else {
+      for (int i = 0; i < count; ++i) factors[i] = T(args.gain) * (scale ? scale[i] : 1);
+    }
+    const bool planar = out.pixel == 1 && (!base.data || base.pixel == 1);
+    const int whole = planar ? count / kLanes<T> * kLanes<T> : 0;
+    const auto put = [&](int64_t c, int i, V value) __attribute__((always_inline)) {
+      if (c >= out.channels) return;
+      T* const to = out.at<T>(sample_, c, first_ + i);
+      __builtin_prefetch(to + 2 * kBlockPixels, 1);
+      value *= load(factors + i);
+      if (base.data) {
+        const T* const from = base.at<T>(sample_, c, first_ + i);
+        __builtin_prefetch(from + 2 * kBlockPixels);
+        value += load(from);
+      }
+      store(to, value);
+    };
+    for (int64_t c = 0; c < out.channels; c += pitch_ == 4 ? 4 : kLanes<T>) {
+      for (int i = 0; i < whole; i += kLanes<T>) {
+        if (pitch_ == 4) {
+          V four[4];
+          memcpy(four, row(i), sizeof four);
+          shuffle_four(four, __builtin_ctz(kLanes<T>));
+          REGDEEP_UNROLL for (int l = 0; l < 4; ++l) put(l, i, four[l]);
+          continue;
+        }
+        V square[kLanes<T>];
+        REGDEEP_UNROLL for (int l = 0; l < kLanes<T>; ++l) square[l] = load(row(i + l) + c);
+        transpose<T>(square);
+        REGDEEP_UNROLL for (int l = 0; l < kLanes<T>; ++l) put(c + l, i, square[l]);
+      }
+    }
+    for (int i = whole; i < count; ++i) {
+      T* const to = out.at<T>(sample_, 0, first_ + i);
+      for (int64_t c = 0; c < out.channels; ++c) {
+        const T value = row(i)[c] * factors[i];
+        to[c * out.channel] = base.data ? value + *base.at<T>(sample_, c, first_ + i) : value;
+      }
+    }
+  }
+
+  // Adds each row, weighted, to its corners.
+  __attribute__((noinline)) void scatter(const Corners<T> corners, T* table) const {
+    each_strip([&](auto piece, auto pieces, int64_t column) {
+      using Piece = decltype(piece);
+      constexpr int kPieces = decltype(pieces)::value;
+      const int64_t width = width_, pitch = pitch_;
+      const T* from = row(0) + column;
+      for (int i = 0, n = count; i < n; ++i, from += pitch) {
+        Piece own[kPieces];
+        REGDEEP_UNROLL for (int k = 0; k < kPieces; ++k) own[k] = at<Piece>(from)[k];
+        for (int64_t r = 0, j = i; r < corners.count; ++r, j += corners.step) {
+          Piece* const to = at<Piece>(table + corners.row[j] * width + column);
+          const T weight = corners.weight[j];
+          REGDEEP_UNROLL for (int k = 0; k < kPieces; ++k) to[k] += weight * own[k];
+        }
+      }
+    });
+  }
+
+  // Sets each row to the weighted sum of its corners.
+  __attribute__((noinline)) void gather(const Corners<T> corners, const T* table) {
+    each_strip([&](auto piece, auto pieces, int64_t column) {
+      using Piece = decltype(piece);
+      constexpr int kPieces = decltype(pieces)::value;
+      const int64_t width = width_, pitch = pitch_;
+      T* to = row(0) + column;
+      for (int i = 0, n = count; i < n; ++i, to += pitch) {
+        Piece sum[kPieces] = {};
+        for (int64_t r = 0, j = i; r < corners.count; ++r, j += corners.step) {
+          const Piece* const from = at<Piece>(table + corners.row[j] * width + column);
+          const T weight = corners.weight[j];
+          REGDEEP_UNROLL for (int k = 0; k < kPieces; ++k) sum[k] += weight * from[k];
+        }
+        REGDEEP_UNROLL for (int k = 0; k < kPieces; ++k) at<Piece>(to)[k] = sum[k];
+      }
+    });
+  }
+
+  // The product of row i with a row of a table.
+  REGDEEP_INLINE T dot(int i, const T* table, int64_t corner) const {
+    using Piece = typename VectorOf<T, 16>::type;
+    Piece sum = {};
+    const Piece *mine = at<Piece>(row(i)), *theirs = at<Piece>(table + corner * width_);
+    for (uint64_t k = 0; k < width_ * sizeof(T) / 16; ++k) sum += mine[k] * theirs[k];
+    return fold_lanes<T, 16>(sum, [](auto a, auto b) { return a + b; });
+  }
+
+ private:
+  using V = Vec<T>;
+  // Tables and scratch are aligned to a whole vector at least, and no piece is wider.
+  static constexpr int kPieceBytes = kVectorBytes < 32 ? kVectorBytes : 32;
+
+  template <class Piece>
+  static REGDEEP_INLINE Piece* at(const T* address) {
+    return reinterpret_cast<Piece*>(const_cast<T*>(address));
+  }
+  T* row(int i) const { return rows_.data() + i * pitch_; }
+  const T* scales() const {
+    const T* const all = static_cast<const T*>(args_.scale);
+    return all ? all + sample_ * args_.mesh.pixels + first_ : nullptr;
+  }
+
+  // Two perfect shuffles interleave four planes, and log2(kLanes) part them again.
+  static REGDEEP_INLINE void shuffle_four(V* four, int rounds) {
+    constexpr auto lanes = std::make_integer_sequence<int, kLanes<T>>();
+    REGDEEP_UNROLL for (int round = 0; round < rounds; ++round) {
+      const V a = four[0], b = four[1], c = four[2], d = four[3];
+      four[0] = zip<0>(a, c, lanes), four[1] = zip<1>(a, c, lanes);
+      four[2] = zip<0>(b, d, lanes), four[3] = zip<1>(b, d, lanes);
+    }
+  }
+
+  // Calls visit(a vector type, how many of them, first column) across the width.
+  template <class Visit>
+  REGDEEP_INLINE void each_strip(Visit visit) const {
+    using Piece = typename VectorOf<T, kPieceBytes>::type;
+    constexpr int64_t kEach = kPieceBytes / sizeof(T);
+    if (width_ < kEach) return visit(typename VectorOf<T, 16>::type(), Constant<1>(), 0);
+    int64_t column = 0;
+    for (; column + 3 * kEach <= width_; column += 3 * kEach) visit(Piece(), Constant<3>(), column);
+    if (column + 2 * kEach == width_) return visit(Piece(), Constant<2>(), column);
+    if (column < width_) visit(Piece(), Constant<1>(), column);
+  }
+
+  const Transfer& args_;
+  const int64_t width_, pitch_;
+  Zeros<T> rows_;
+  int64_t sample_ = 0, first_ = 0;
+};
+
+}  // namespace regdeep::REGDEEP_ISA

@@ -1,0 +1,204 @@
+"""The filter at any sigma: chooses its meshes, fills its holes, and forms its gradients."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._args import images, lattice
+from .._utils.checks import math_dtype
+from . import _backend
+from ._mesh import Features, Mesh
+
+
+def planes(image: Tensor, dtype: torch.dtype) -> Tensor:
+    """(N, C, P), as a mesh takes it."""
+    return _backend.aligned(image.to(dtype).resolve_neg().flatten(2))
+
+
+def empty_image(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """Room for an image like `x`, channels-last if it is."""
+    if x.shape[1] > 1 and x.stride(1) == 1:
+        order = (0, *range(2, x.dim()), 1)
+        return torch.empty_permuted(x.shape, order, dtype=dtype or x.dtype, device=x.device)
+    return x.new_empty(x.shape, dtype=dtype)
+
+
+def read_mask(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    """Its weights as (N, 1, P). Unless they are bools, this waits for a GPU."""
+    weights = _backend.dense(mask, dtype).flatten(2)
+    if mask.dtype != torch.bool:
+        images.check_weights(weights)
+    return weights
+
+
+def hide(guide: Tensor, seeing: Tensor) -> Tensor:
+    """Gives each pixel that is not `seeing` a value that does not widen the guide."""
+    least = torch.where(seeing, guide, torch.inf).amin(2, keepdim=True)
+    return torch.where(seeing, guide, least.nan_to_num_(0, 0, 0))
+
+
+class _Pass(NamedTuple):
+    mesh: Mesh
+    table: Tensor
+    out: Tensor
+    totals: Tensor | None
+    chosen: Tensor | None  # the pixels whose result it gives, or None for all
+    widening: float
+
+
+class _Problem:
+    def __init__(
+        self,
+        x: Tensor,
+        guide: Tensor | None,
+        mask: Tensor | None,
+        sigmas: Tensor,
+        normalize: bool,
+        method: str,
+    ) -> None:
+        self.x, self.normalize, self.dtype = x, normalize, math_dtype(x.dtype)
+        self.values, sigmas = planes(x, self.dtype), sigmas.cpu()
+        images.check_positive(sigmas, images.feature_names(x.dim() - 2, sigmas.shape[1]))
+        leader = self.values if guide is None else planes(guide, self.dtype)
+        self.scale: Tensor | None = None
+        self.seeing: Tensor | None = None
+        if mask is not None:
+            self.scale = read_mask(mask, self.dtype)
+            self.seeing = self.scale > 0
+            if guide is not None:
+                self.seeing |= leader.isfinite().all(1, keepdim=True)
+            leader = hide(leader, self.seeing)
+            self.largest = self.scale.amax(2, keepdim=True)
+            if normalize:
+                self.scale = torch.where(self.scale > 0, self.scale / self.largest, 0)
+        self.features = Features.of("x" if guide is None else "guide", leader, x.shape[2:], sigmas)
+
+        self.grid, self.is_mixed = method == "grid", False
+        if method == "auto" and x.dim() == 4 and leader.shape[1] == 1:
+            _, (height, width), each, (least, most) = self.features
+            span = (most - least)[:, 0]
+            alone = lattice.grid_is_faster(height, width, each, span)
+            # One grid has the most cells of any sample on each axis.
+            finest = np.append(each[:, :2].min(0), 1)[None]
+            with np.errstate(over="ignore"):
+                deepest = (span / each[:, 2]).max(keepdims=True)
+            self.grid = bool(alone.all())
+            self.is_mixed = len(x) > 1 and bool(
+                alone.any() and not lattice.grid_is_faster(height, width, finest, deepest)[0]
+            )
+
+    def passes(self, tilts: bool) -> Iterator[_Pass]:
+        """The filter by the guide, and then by distance alone for the pixels that it left out."""
+        features, grid, widening = self.features, self.grid, 1.0
+        axes, left = len(features.size), None
+        while True:
+            mesh = Mesh(features, self.values.shape[1] + 1, tilts, grid)
+            table = mesh.blur(mesh.splat(self.values, self.scale, self.normalize))
+            out = empty_image(self.x, self.dtype).flatten(2)
+            totals = out.new_empty((len(out), 1, out.shape[2])) if self.normalize else None
+            mesh.slice(table, out, gain=mesh.gain, totals=totals)
+            if self.seeing is None:
+                yield _Pass(mesh, table, out, totals, None, widening)
+                return
+            chosen = self.seeing if left is None else left
+            if totals is not None:
+                chosen = chosen & (totals > lattice.FAINT / mesh.gain)
+            yield _Pass(mesh, table, out, totals, chosen, widening)
+            widening = 1.0 if left is None else widening * lattice.WIDENING
+            left = (self.largest > 0 if left is None else left) & ~chosen
+            if not left.any():
+                return
+            features, grid = features.position(self.features.sigmas[:, :axes] * widening), False
+
+
+def _each_sample(*tensors: Tensor | None) -> Iterator[list]:
+    assert tensors[0] is not None
+    for n in range(len(tensors[0])):
+        yield [None if tensor is None else tensor[n : n + 1] for tensor in tensors]
+
+
+def fast_forward(
+    x: Tensor,
+    guide: Tensor | None,
+    mask: Tensor | None,
+    sigmas: Tensor,
+    normalize: bool,
+    method: str,
+) -> Tensor:
+    if x.numel() == 0:
+        return empty_image(x)
+    problem = _Problem(x, guide, mask, sigmas, normalize, method)
+    if problem.is_mixed:
+        result = empty_image(x)
+        for part, *own in _each_sample(result, x, guide, mask, sigmas):
+            part.copy_(fast_forward(*own, normalize, method))  # type: ignore[call-arg]
+        return result
+    passes = problem.passes(False)
+    result = next(passes).out
+    for later in passes:
+        assert later.chosen is not None
+        torch.where(later.chosen, later.out, result, out=result)
+    return result.unflatten(2, x.shape[2:]).to(x.dtype)
+
+
+def fast_backward(
+    grad: Tensor,
+    x: Tensor,
+    guide: Tensor | None,
+    mask: Tensor | None,
+    sigmas: Tensor,
+    normalize: bool,
+    method: str,
+    wanted: Sequence[bool],
+) -> Sequence[Tensor | None]:
+    p = _Problem(x, guide, mask, sigmas, normalize, method)
+    if p.is_mixed:
+        parts = [
+            fast_backward(*own, normalize, method, wanted)  # type: ignore[call-arg]
+            for own in _each_sample(grad, x, guide, mask, sigmas)
+        ]
+        return [None if g[0] is None else torch.cat(g) for g in zip(*parts, strict=True)]
+
+    tilts = wanted[3] or wanted[0 if guide is None else 1]
+    grad, (samples, channels, pixels) = planes(grad, p.dtype), p.values.shape
+    # The gradient of each pixel's row in the splat, before its scale.
+    by_row, by_guide, by_sigmas = (
+        grad.new_empty((samples, channels + normalize, pixels)),
+        None,
+        None,
+    )
+    for index, (mesh, table, out, totals, chosen, widening) in enumerate(p.passes(tilts)):
+        # And that of its row in the slice.
+        if totals is None:
+            rows, scale = grad, grad.new_full((samples, 1, pixels), mesh.gain)
+        else:
+            rows = torch.cat([grad, -(grad * out).sum(1, keepdim=True)], 1)
+            scale = totals.reciprocal()
+        if chosen is not None:
+            scale = torch.where(chosen, scale, 0)
+        back = mesh.blur(mesh.splat(rows, scale), transposed=True)
+        mesh.slice(back, by_row, base=by_row if index else None)
+        if not tilts:
+            continue
+        slopes = mesh.new_slopes()
+        mesh.tilt(slopes, table, rows, scale)
+        mesh.tilt(slopes, back, p.values, p.scale, normalize)
+        own_guide, own_sigmas = mesh.feature_gradients(slopes)
+        if by_sigmas is None:
+            by_guide, by_sigmas = own_guide, own_sigmas
+        else:
+            by_sigmas[:, : own_sigmas.shape[1]] += widening * own_sigmas
+
+    by_x, by_mask = by_row[:, :channels], None
+    if p.scale is not None:
+        if wanted[2]:
+            by_mask = (by_x * p.values).sum(1, keepdim=True)
+            by_mask = (by_mask + by_row[:, channels:]) / p.largest if normalize else by_mask
+            by_mask = torch.where(p.scale > 0, by_mask, 0)
+        by_x = by_x * p.scale
+    if guide is None and by_guide is not None:
+        by_x, by_guide = by_x + by_guide, None
+    return by_x, by_guide, by_mask, by_sigmas

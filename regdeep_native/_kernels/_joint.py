@@ -1,0 +1,190 @@
+"""Lays images out for the joint mean of csrc/joint/args.h, and forms its gradients."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .. import _C
+from .._args import images
+from .._args.bilateral import offsets
+from .._utils.devices import send
+from . import _backend, _faults
+
+# With u = distance · _GAUSSIAN / sigma, a Gaussian weight is 2^(−u²).
+_GAUSSIAN = math.sqrt(math.log2(math.e) / 2)
+_STEEPEST = 1e12  # in space: its square times that of a radius stays far from float32's end
+_VECTOR = 16
+
+
+@functools.lru_cache(16)
+def _moves(radius: tuple[int, ...], window: str) -> np.ndarray:
+    return np.array(offsets(radius, window))
+
+
+class _Problem:
+    """The sources have a border of `radius`. The targets have none, and may be finer."""
+
+    def __init__(
+        self,
+        values: Tensor,
+        sources: Tensor,
+        weights: Tensor,
+        targets: Tensor,
+        seeing: Tensor,
+        sigmas: Tensor,
+        radius: Sequence[int],
+        window: str,
+        l1: bool,
+    ) -> None:
+        self.like, self.backend = values, _backend.select(values.device)
+        self.radius, self.padded, self.size = radius, values.shape[2:], targets.shape[2:]
+        self.inner = [n - 2 * r for n, r in zip(self.padded, radius, strict=True)]
+        self.phases = [-(-fine // n) for fine, n in zip(self.size, self.inner, strict=True)]
+        axes, device, largest = len(radius), values.device, torch.finfo(values.dtype).max
+        if self.backend.is_cuda:
+            _faults.screen(weights, 0, largest, images.MASK_MESSAGE)
+        else:
+            images.check_weights(weights)
+        if sigmas.is_cpu:
+            images.check_positive(sigmas, images.feature_names(axes, sigmas.shape[1]))
+        else:
+            sigmas = sigmas + _faults.taint(sigmas, math.ulp(0), math.inf, images.SIGMA_MESSAGE)
+
+        moves = _moves(tuple(radius), window)
+        flat = moves @ [math.prod(self.padded[a + 1 :]) for a in range(axes)]
+        self.slack = int(flat[-1]) + _VECTOR
+        self.sigmas, slopes = send(sigmas, device), _GAUSSIAN / sigmas
+        self.slopes = send(slopes[:, axes:].clamp(max=largest).to(values.dtype), device)
+        curvature = send(slopes[:, :axes].clamp(max=_STEEPEST).square(), device)
+        steps = send(torch.from_numpy(moves.astype(np.float64)), device)
+
+        # Where each target is on each axis of (sources, phases), and how far from its source.
+        self.places, leans = [], []
+        for fine, n, phases in zip(self.size, self.inner, self.phases, strict=True):
+            nearest = (2 * np.arange(fine) + 1) * n // (2 * fine)
+            place = nearest * phases + np.arange(fine) - np.searchsorted(nearest, nearest)
+            self.places.append(send(torch.from_numpy(place), device) if fine % n else None)
+            leans.append((np.arange(fine) + 0.5) * n / fine - 0.5 - nearest)
+
+        present = weights != 0
+        logs = weights.log2()
+        logs -= logs.flatten(1).amax(1).nan_to_num(0, 0, 0).view(-1, *[1] * (axes + 1))
+        self.fields: dict[str, Any] = {
+            "values": self._source(values, present),
+            "sources": self._source(sources, present),
+            "logs": self._source(logs),
+            "targets": self.spread(torch.where(seeing, targets, 0)),
+            "seeing": self.spread(seeing),
+            "top": self.zeros(1),
+            "slopes": self.slopes.contiguous(),
+            "space": (-curvature @ steps.square().T).to(values.dtype).contiguous(),
+            "moves": steps.to(values.dtype),
+            "offsets": send(torch.from_numpy(flat), device),
+            "margin": int(flat[-1]),
+            "l1": l1,
+        }
+        if list(self.size) != self.inner:
+            # −(move − lean)² is −move² + 2 move · lean, but for what a target's weights all share.
+            rows = [
+                send(torch.from_numpy(lean), device).mul(2 * curvature[0, a]).to(values.dtype)
+                for a, lean in enumerate(leans)
+            ]
+            self.fields["lean"] = lean = self.zeros(axes, 1)
+            for a, row in enumerate(torch.meshgrid(rows, indexing="ij")):
+                self.spread(row[None, None], lean[:, a : a + 1])
+
+    def _room(self, *shape: int) -> Tensor:
+        room = self.like.new_zeros(math.prod(shape) + 2 * self.slack)
+        return room[self.slack : -self.slack].view(shape)
+
+    def zeros(self, channels: int, samples: int | None = None) -> Tensor:
+        """An array of targets."""
+        planes = math.prod(self.phases), math.prod(self.padded)
+        return self._room(samples or len(self.like), channels, *planes)
+
+    def _source(self, image: Tensor, present: Tensor | None = None) -> Tensor:
+        room = self._room(*image.shape)
+        if present is None:
+            return room.copy_(image).flatten(2)
+        return torch.where(present, image, image.new_zeros(()), out=room).flatten(2)
+
+    def _in_image_order(self, array: Tensor) -> Tensor:
+        """A view without the border, with each axis of the sources before that of its phases."""
+        axes = len(self.radius)
+        array = array.view(*array.shape[:2], *self.phases, *self.padded)
+        for a, (r, n) in enumerate(zip(self.radius, self.inner, strict=True)):
+            array = array.narrow(2 + axes + a, r, n)
+        return array.permute(0, 1, *(2 + a + k for a in range(axes) for k in (axes, 0)))
+
+    def spread(self, image: Tensor, array: Tensor | None = None) -> Tensor:
+        array = self.zeros(image.shape[1]) if array is None else array
+        for a, place in enumerate(self.places):
+            if place is not None:
+                shape = [*image.shape]
+                shape[2 + a] = self.inner[a] * self.phases[a]
+                image = image.new_zeros(shape).index_copy_(2 + a, place, image)
+        view = self._in_image_order(array)
+        view.copy_(image.reshape(view.shape))
+        return array
+
+    def collect(self, array: Tensor) -> Tensor:
+        regular = [n * phases for n, phases in zip(self.inner, self.phases, strict=True)]
+        image = self._in_image_order(array).clone(memory_format=torch.contiguous_format)
+        image = image.view(*array.shape[:2], *regular)
+        for a, place in enumerate(self.places):
+            image = image if place is None else image.index_select(2 + a, place)
+        return image
+
+    def mean(self) -> tuple[Tensor, Tensor]:
+        mean, total = self.zeros(self.like.shape[1]), self.zeros(1)
+        _C.joint_forward(self.backend, **self.fields, mean=mean, total=total)
+        return mean, total
+
+
+def empty_mean(values: Tensor, targets: Tensor) -> Tensor:
+    return values.new_empty((*values.shape[:2], *targets.shape[2:]))
+
+
+def joint_forward(
+    values: Tensor, sources: Tensor, weights: Tensor, targets: Tensor, *rest: Any
+) -> Tensor:
+    if values.numel() == 0 or targets.numel() == 0:
+        return empty_mean(values, targets)
+    problem = _Problem(values, sources, weights, targets, *rest)
+    return problem.collect(problem.mean()[0])
+
+
+def joint_backward(grad: Tensor, *args: Any) -> Sequence[Tensor | None]:
+    *args_, wanted = args
+    p, (values, sources, weights, *_) = _Problem(*args_), args
+    mean, total = p.mean()
+    known, drift = (p.spread(torch.ones_like(grad[:, :1])) > 0) & (total != 0), p.zeros(1)
+    scaled = p.spread(grad).div_(total).masked_fill_(~known, 0)
+    torch.sum(mean.masked_fill_(~known, 0).mul_(scaled), 1, keepdim=True, out=drift)
+    by_values, by_sources, by_logs = (t.new_empty(t.shape) for t in (values, sources, weights))
+    of_targets = wanted[3] or wanted[5]
+    by_targets, moments = (
+        p.zeros(n) if of_targets else None for n in (sources.shape[1], len(p.size))
+    )
+    _C.joint_backward(
+        p.backend, **p.fields, scaled=scaled, drift=drift, grad_values=by_values, grad_logs=by_logs,
+        grad_sources=by_sources, grad_targets=by_targets, moments=moments,
+    )  # fmt: skip
+    by_weights = torch.where(weights > 0, by_logs / weights, 0)
+    # The kernels sum rate · weight · u, for a weight of 2^(−u²) and u = slope · (source − target).
+    factor = 2 * math.log(2)
+    by_sources.flatten(2).mul_(-factor).mul_(p.slopes[:, :, None])
+    if by_targets is None or moments is None:
+        return by_values, by_sources, by_weights, None, None, None
+    by_targets.mul_(factor).mul_(p.slopes[:, :, None, None])
+    # The guide enters as guide / sigma, and a move as exp(−move² / 2 sigma²).
+    by_range = -(by_sources.flatten(2).double() * p.fields["sources"]).sum(2)
+    by_range -= (by_targets.double() * p.fields["targets"]).sum((2, 3))
+    by_space = moments.sum((2, 3), dtype=torch.float64) / p.sigmas[:, : len(p.size)].square()
+    by_sigmas = torch.cat([by_space, by_range], 1) / p.sigmas
+    return by_values, by_sources, by_weights, p.collect(by_targets), None, by_sigmas

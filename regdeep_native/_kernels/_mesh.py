@@ -1,0 +1,292 @@
+"""A lattice or a grid over some pixels, and the steps of filtering on it.
+
+Images are (N, C, P) in the computing dtype, with any strides. A table has a row for each vertex.
+"""
+
+import math
+import os
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .. import _C
+from .._args.lattice import GRID_SLOPE, SHIFT, gain, lattice_basis
+from .._utils.devices import send
+from . import _backend, _faults
+
+_MOST_ROWS = 2**31 - 2
+# Beyond this a double keeps under 12 bits of a point's place in its cell.
+_FARTHEST = 2.0**40
+_WORD = 2**52  # the CPU forms keys in doubles
+
+
+def memory_limit() -> int:
+    """The bytes that a mesh may take on the CPU, where running out would end the process."""
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+
+
+def table_width(columns: int) -> int:
+    return 4 if columns <= 4 else -(-columns // 8) * 8
+
+
+class Features(NamedTuple):
+    """What places a pixel: its position, and its guide."""
+
+    guide: Tensor  # (N, G, P), contiguous
+    size: tuple[int, ...]
+    sigmas: np.ndarray  # (N, axes + G)
+    bounds: np.ndarray  # (2, N, G): the least and the most of the guide
+
+    @classmethod
+    def of(cls, name: str, guide: Tensor, size: torch.Size, sigmas: Tensor) -> "Features":
+        """On a GPU this waits for it."""
+        guide = _backend.dense(guide, guide.dtype)
+        bounds = torch.stack([guide.amin(2), guide.amax(2)]).double().numpy(force=True)
+        if not np.isfinite(bounds).all():
+            raise ValueError(
+                f"{name} must be finite, since it decides the weights. Leave its NaN and infinite "
+                "pixels out with a mask, or fill them in."
+            )
+        return cls(guide, tuple(size), sigmas.numpy(force=True), bounds)
+
+    def position(self, sigmas: np.ndarray) -> "Features":
+        """The same without the guide."""
+        return Features(self.guide[:, :0], self.size, sigmas, self.bounds[:, :, :0])
+
+
+class _Arrays(NamedTuple):
+    """The struct Mesh of csrc/lattice/args.h."""
+
+    guide: Tensor
+    size: tuple[int, ...]
+    basis: Tensor
+    vertices: int = 0
+    cells: tuple[int, ...] = ()
+    weights: Tensor | None = None
+    steps: Tensor | None = None
+    corners: Tensor | None = None
+    neighbours: Tensor | None = None
+    owners: Tensor | None = None
+    firsts: Tensor | None = None
+    order: Tensor | None = None
+
+
+class _KeyLayout(NamedTuple):
+    word: tuple[int, ...]
+    stride: tuple[int, ...]
+    low: tuple[int, ...]
+
+
+def _too_wide() -> ValueError:
+    return ValueError(
+        "The guide is too wide for the lattice's keys: it spans too many sigmas, or lies too many "
+        "from zero. Raise sigma_range or sigma_space, rescale the guide, or mask its outliers."
+    )
+
+
+def _too_large(what: str) -> MemoryError:
+    return MemoryError(
+        f"The {what} is too large for memory. Split the batch or the channels, or raise "
+        "sigma_range or sigma_space. For small sigmas, bilateral_filter takes less."
+    )
+
+
+def _key_layout(low: np.ndarray, high: np.ndarray, samples: int) -> _KeyLayout:
+    # Two more at either end: one for rounding, and one for a neighbour.
+    lows = [math.floor(value) - 2 for value in low]
+    counts = [math.floor(value) + 4 - start for value, start in zip(high, lows, strict=True)]
+    words, strides, word, stride = [], [], 0, 1
+    for count in [*counts, samples]:
+        if stride * count > _WORD:
+            word, stride = word + 1, 1
+        words.append(word)
+        strides.append(stride)
+        stride *= count
+    if word >= _C.most_key_words:
+        raise _too_wide()
+    return _KeyLayout(tuple(words), tuple(strides), tuple(lows))
+
+
+class Mesh:
+    """`columns` is the widest table to come, and `tilts` whether `tilt` will be called."""
+
+    def __init__(self, features: Features, columns: int, tilts: bool, grid: bool = False) -> None:
+        self.features, self.backend = features, _backend.select(features.guide.device)
+        if self.backend.is_cuda:
+            _faults.raise_faults()
+        guide, size, sigmas, bounds = features
+        axes, (samples, dims) = len(size), sigmas.shape
+        self._order = [*reversed(range(axes)), *range(axes, dims)]  # the kernels have x first
+        unit = GRID_SLOPE * np.eye(dims) if grid else lattice_basis(dims)
+        self.gain = gain(unit)
+
+        ends = np.zeros((2, samples, dims))
+        ends[1, :, :axes], ends[:, :, axes:] = np.array(size[::-1]) - 1, bounds
+        with np.errstate(all="ignore"):
+            self._matrix = unit / sigmas[:, None, self._order]
+            terms = self._matrix * ends[:, :, None]
+            if not np.abs(terms).sum(3).max() < _FARTHEST:
+                raise _too_wide()
+        low, high = (ends.sum(2) + SHIFT[:dims] for ends in (terms.min(0), terms.max(0)))
+        shift = SHIFT[:dims] - (np.floor(low) if grid else np.zeros_like(low))
+        basis = torch.from_numpy(np.concatenate([self._matrix, shift[:, :, None]], 2).copy("C"))
+        self._arrays = _Arrays(guide, size[::-1], send(basis, guide.device))
+
+        # A gradient holds four tables at once.
+        vertex_bytes = 4 * table_width(columns) * guide.element_size()
+        if grid:
+            cells = tuple(int(n) + 2 for n in (np.floor(high) - np.floor(low)).max(0))
+            vertices = samples * math.prod(cells)
+            if vertices > self._most(vertex_bytes, 0):
+                raise _too_large(f"grid of {vertices:,} cells")
+            self._arrays = self._arrays._replace(vertices=vertices, cells=cells)
+        else:
+            self._build(_key_layout(low.min(0), high.max(0), samples), vertex_bytes, tilts)
+
+    def _most(self, each: int, taken: int) -> int:
+        """How many things of `each` bytes fit. A GPU's allocator speaks for itself."""
+        return (
+            _MOST_ROWS
+            if self.backend.is_cuda
+            else min(_MOST_ROWS, (memory_limit() - taken) // each)
+        )
+
+    def _new(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        return self.features.guide.new_empty(shape, dtype=dtype)
+
+    def _build(self, layout: _KeyLayout, vertex_bytes: int, tilts: bool) -> None:
+        (samples, _, pixels), dims = self.features.guide.shape, len(layout.low)
+        points, words = samples * pixels, layout.word[-1] + 1
+        corner_bytes = 13 + self.features.guide.element_size()
+        if (corners := points * (dims + 1)) > self._most(corner_bytes, 0):
+            raise _too_large(f"lattice of {points:,} pixels in {dims} dimensions")
+        arrays = self._arrays._replace(
+            weights=self._new(corners),
+            steps=self._new(dims, points, dtype=torch.uint8) if tilts else None,
+        )
+        if self.backend.is_cuda:
+            keys = self._new(words, corners, dtype=torch.int64)
+            _C.lattice_build(self.backend, mesh=arrays, layout=layout, keys=keys)
+            arrays, keys = _number_by_sorting(arrays, keys)
+            links = self._new(dims + 1, arrays.vertices, 2, dtype=torch.int32)
+            self._arrays = arrays._replace(neighbours=links)
+            _C.lattice_link(self.backend, mesh=self._arrays, layout=layout, keys=keys)
+            return
+
+        def allocate(vertices: int, copies: int) -> _Arrays:
+            return arrays._replace(
+                vertices=vertices,
+                owners=self._new(copies, dtype=torch.int32),
+                neighbours=self._new(dims + 1, vertices, 2, dtype=torch.int32),
+            )
+
+        arrays = arrays._replace(
+            corners=self._new(corners, dtype=torch.int32),
+            firsts=self._new(samples * -(-pixels // _C.chunk_pixels) + 1, dtype=torch.int64),
+        )
+        vertex_bytes += 8 * (dims + 1) + (48 if words == 1 else 96)
+        most = self._most(vertex_bytes, corners * corner_bytes)
+        try:
+            self._arrays = _C.lattice_build(
+                self.backend, mesh=arrays, layout=layout, allocate=allocate, most_vertices=most
+            )
+        except MemoryError:
+            raise _too_large(f"lattice, with over {most:,} vertices,") from None
+
+    def splat(self, values: Tensor, scale: Tensor | None = None, counts: bool = False) -> Tensor:
+        """The table of `values` and, if it `counts`, of ones, times the contiguous `scale`."""
+        arrays, width, partial = self._arrays, table_width(values.shape[1] + counts), None
+        if self.backend.is_cuda and arrays.cells:
+            lines = len(values) * arrays.size[1]
+            partial = self._new(lines, arrays.cells[0], arrays.cells[2], width)
+        elif arrays.order is not None:
+            partial = self._new(len(arrays.order) // _C.run_corners + 1 + arrays.vertices, width)
+        table = self._new(arrays.vertices + 1, width)
+        _C.mesh_splat(
+            self.backend, mesh=arrays, table=table, values=values, scale=scale, counts=counts,
+            partial=partial,
+        )  # fmt: skip
+        return table
+
+    def blur(self, table: Tensor, transposed: bool = False) -> Tensor:
+        result, spare = torch.empty_like(table), torch.empty_like(table)
+        _C.mesh_blur(
+            self.backend, mesh=self._arrays, table=table, result=result, spare=spare,
+            transposed=transposed,
+        )  # fmt: skip
+        return result
+
+    def slice(
+        self,
+        table: Tensor,
+        out: Tensor,
+        scale: Tensor | None = None,
+        *,
+        gain: float = 1.0,
+        base: Tensor | None = None,
+        totals: Tensor | None = None,
+    ) -> Tensor:
+        """Fills `out` with base + gain · scale · the table's first columns, and returns it.
+
+        With `totals` it gets their ratio to the next column instead, and `totals` that column.
+        """
+        _C.mesh_slice(
+            self.backend, mesh=self._arrays, table=table, values=out, scale=scale, base=base,
+            gain=gain, totals=totals,
+        )  # fmt: skip
+        return out
+
+    def new_slopes(self) -> Tensor:
+        samples, _, pixels = self.features.guide.shape
+        return self._new(samples, len(self._order), pixels).zero_()
+
+    def tilt(
+        self,
+        slopes: Tensor,
+        table: Tensor,
+        values: Tensor,
+        scale: Tensor | None = None,
+        counts: bool = False,
+    ) -> None:
+        """Adds to `slopes` the gradient of ⟨splat(values), table⟩ by the pixels' coordinates."""
+        _C.mesh_tilt(
+            self.backend, mesh=self._arrays, table=table, values=values, scale=scale,
+            counts=counts, slopes=slopes,
+        )  # fmt: skip
+
+    def feature_gradients(self, slopes: Tensor) -> tuple[Tensor, Tensor]:
+        """From `slopes`, the gradients of the guide and of the sigmas."""
+        guide, size, sigmas, _ = self.features
+        axes, device = len(size), guide.device
+        matrix = send(torch.from_numpy(self._matrix[:, :, self._order].copy()), device)
+        by_feature = matrix.mT @ slopes.double()  # in double, which no TF32 setting reaches
+        # A feature enters as feature / sigma.
+        by_place = by_feature[:, :axes].unflatten(2, size)
+        moments = [
+            by_place[:, a].movedim(1 + a, -1).flatten(1, -2).sum(1)
+            @ torch.arange(n, device=device).double()
+            for a, n in enumerate(size)
+        ]
+        by_guide = by_feature[:, axes:]
+        products = torch.cat([torch.stack(moments, 1), (by_guide * guide).sum(2)], 1)
+        return by_guide.to(guide.dtype), -products / send(torch.from_numpy(sigmas.copy()), device)
+
+
+def _number_by_sorting(arrays: _Arrays, keys: Tensor) -> tuple[_Arrays, Tensor]:
+    """Gives each corner its vertex, and returns the vertices' keys in order. It waits once."""
+    ordered, order = keys[0].sort(stable=True)
+    for word in keys[1:]:
+        order = order[word[order].sort(stable=True).indices]
+    keys = ordered[None] if len(keys) == 1 else keys[:, order]
+    # True at each vertex's first corner, and after the last corner.
+    starts = torch.ones(len(order) + 1, dtype=torch.bool, device=keys.device)
+    torch.any(keys[:, 1:] != keys[:, :-1], 0, out=starts[1:-1])
+    firsts = starts.nonzero()[:, 0].contiguous()
+    owners = starts[:-1].cumsum(0, dtype=torch.int32).sub_(1)
+    corners = torch.empty_like(owners).scatter_(0, order, owners)
+    arrays = arrays._replace(
+        vertices=len(firsts) - 1, corners=corners, owners=owners, firsts=firsts, order=order
+    )
+    return arrays, keys.index_select(1, firsts[:-1])

@@ -1,0 +1,155 @@
+"""The joint mean of weighted pixels: the masked filter, and guided upsampling."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .. import _kernels, reference
+from .._args import bilateral, images
+from .._args.images import Sigmas
+from .._utils.checks import math_dtype
+from .._utils.pixels import read_pixels, write_pixels
+from ._recomputed import recomputed
+
+
+def _fake(
+    values: Tensor,
+    sources: Tensor,
+    weights: Tensor,
+    targets: Tensor,
+    seeing: Tensor,
+    sigmas: Tensor,
+    radius: Sequence[int],
+    window: str,
+    l1: bool,
+) -> Tensor:
+    _check(values, sources, weights, targets, seeing, sigmas, radius, window)
+    return _kernels.empty_mean(values, targets)
+
+
+def _check(
+    values: Tensor,
+    sources: Tensor,
+    weights: Tensor,
+    targets: Tensor,
+    seeing: Tensor,
+    sigmas: Tensor,
+    radius: Sequence[int],
+    window: str,
+) -> None:
+    images.check_pair(values, sources)
+    images.check_pair(values, targets, sized=False)
+    images.check_mask(weights, values)
+    images.check_mask(seeing, targets)
+    images.check_table("sigmas", sigmas, values, values.dim() - 2 + sources.shape[1])
+    bilateral.check_window(values.dim() - 2, radius, window)
+    dtypes = {tensor.dtype for tensor in (values, sources, weights, targets)}
+    if dtypes != {math_dtype(values.dtype)} or seeing.dtype != torch.bool:
+        raise TypeError("joint_mean takes images that are all float32 or all float64, and bools.")
+    sizes = zip(values.shape[2:], radius, targets.shape[2:], strict=True)
+    if targets.shape[1] != sources.shape[1] or any(n and m <= 2 * r for m, r, n in sizes):
+        raise ValueError("joint_mean takes sources with a border, and targets with their channels.")
+
+
+def _forward(*args: Tensor) -> Tensor:
+    _check(*args[:-1])  # type: ignore[arg-type]
+    return _kernels.joint_forward(*args)
+
+
+_joint_mean = recomputed(
+    "joint_mean",
+    "Tensor values, Tensor sources, Tensor weights, Tensor targets, Tensor seeing, Tensor sigmas",
+    "int[] radius, str window, bool l1",
+    twin="bilateral_filter",
+    forward=_forward,
+    backward=_kernels.joint_backward,
+    fake=_fake,
+)
+
+
+def _with_border(x: Tensor, radius: Sequence[int], border: str, constant: float = 0.0) -> Tensor:
+    """As `F.pad`, for a border of any width, and with a deterministic gradient on a GPU."""
+    if border == "constant":
+        return torch.constant_pad_nd(x, [r for r in reversed(radius) for _ in range(2)], constant)
+    for dim, r in enumerate(radius, start=2):
+        n, near = x.shape[dim], torch.arange(r, device=x.device)
+        before, after = (
+            x.index_select(dim, bilateral.border_source(i, n, border)) for i in (near - r, near + n)
+        )
+        x = torch.cat([before, x, after], dim)
+    return x
+
+
+def masked_filter(
+    x: Tensor, guide: Tensor | None, mask: Tensor, sigmas: Tensor, call: bilateral.Call
+) -> Tensor:
+    """One pass, in the computing dtype, with the window of `call`."""
+    seeing = mask != 0
+    values = sources = _with_border(x, call.radius, call.border)
+    if guide is not None:
+        seeing = seeing | guide.isfinite().all(1, keepdim=True)
+        sources = _with_border(guide, call.radius, call.border)
+    weights, targets = (
+        _with_border(mask, call.radius, call.border, 1.0),
+        x if guide is None else guide,
+    )
+    settings = call.radius, call.window, call.distance == "l1"
+    return _joint_mean(values, sources, weights, targets, seeing, sigmas, *settings)
+
+
+def joint_upsample(
+    x: Tensor,
+    guide: Tensor,
+    sigma_range: Sigmas = 0.1,
+    *,
+    mask: Tensor | None = None,
+    radius: int = 2,
+    sigma_space: float = 1.0,
+    channel_axis: int | None = None,
+) -> Tensor:
+    """Enlarge `x` to the size of `guide`, with the guide's edges (Kopf et al., 2007).
+
+    A pixel becomes the mean of the nearby pixels of `x` at which the guide is like its own, by
+    the Euclidean distance. Both images cover the same area, as with `align_corners=False`.
+    Differentiable once, with respect to `x`, `guide`, `mask` and `sigma_range`.
+
+    Args:
+        x: (C, h, w), (N, C, h, w) or (N, C, d, h, w): floating point, uint8 or uint16.
+        guide: An image that is at least as large on every axis, by any factor, with any channels.
+        sigma_range: The width of the Gaussian over differences in the guide, as in
+            `bilateral_filter`. However small it is, the most alike pixel keeps its say.
+        mask: Bools, or weights of at least 0, of the size of `x` with one channel. A pixel of
+            weight 0 has no say, whatever it holds.
+        radius: Half the window's side, in pixels of `x`.
+        sigma_space: The width of the Gaussian over distance, in pixels of `x`.
+        channel_axis: Where all the images have their channels, such as -1 for (H, W, C).
+
+    Returns:
+        A tensor with the channels and dtype of `x`, and the size of `guide`. A pixel whose whole
+        window is masked is NaN, or 0 in an integer dtype.
+
+    Example:
+        >>> joint_upsample(torch.rand(2, 1, 8, 12), torch.rand(2, 3, 64, 96)).shape
+        torch.Size([2, 1, 64, 96])
+    """
+    if _kernels.is_onnx_export():
+        return reference.joint_upsample(
+            x, guide, sigma_range, mask=mask, radius=radius, sigma_space=sigma_space,
+            channel_axis=channel_axis,
+        )  # fmt: skip
+    given, radii, sigmas = bilateral.parse_upsampling(
+        x, guide, sigma_range, mask, radius, sigma_space, channel_axis
+    )
+    assert given.guide is not None
+    dtype = math_dtype(given.x.dtype)
+    values = read_pixels(given.x, dtype)
+    sources = targets = read_pixels(given.guide, dtype)
+    for dim in range(2, values.dim()):
+        centres = bilateral.nearest(values.shape[dim], targets.shape[dim], values.device)
+        sources = sources.index_select(dim, centres)
+    weights = torch.ones_like(sources[:, :1]) if given.mask is None else given.mask.to(dtype)
+    coarse = [_with_border(image, radii, "constant") for image in (values, sources, weights)]
+    seeing = torch.ones_like(targets[:, :1], dtype=torch.bool)
+    result = _joint_mean(*coarse, targets, seeing, sigmas, radii, "square", False)
+    return given.restore(write_pixels(result, given.x.dtype))

@@ -1,0 +1,236 @@
+"""The permutohedral lattice, the bilateral grid, and the dense CRF, one sample at a time."""
+
+import itertools
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._args import images, lattice
+from .._args.images import Sigma, Sigmas
+from .._utils.checks import check_finite, choice, math_dtype
+from .._utils.pixels import LEVELS, read_pixels, write_pixels
+
+# From values (P, C) to about  Σ_q exp(−‖f_p − f_q‖² / 2) values_q,  for the features f (P, d).
+Filter = Callable[[Tensor], Tensor]
+
+
+def _on_mesh(corners: Tensor, weights: Tensor, count: int, blur: Filter, gain: float) -> Filter:
+    """`corners` and `weights` are (P, corners of a pixel), among `count` vertices."""
+
+    def run(values: Tensor) -> Tensor:
+        shares = weights.to(values.dtype)[..., None]
+        table = values.new_zeros((count, values.shape[1]))
+        table = table.index_add(0, corners.flatten(), (shares * values[:, None]).flatten(0, 1))
+        return gain * (shares * blur(table)[corners]).sum(1)
+
+    return run
+
+
+def _coordinates(features: Tensor, basis: np.ndarray) -> Tensor:
+    return features @ features.new_tensor(basis).T + features.new_tensor(
+        lattice.SHIFT[: len(basis)]
+    )
+
+
+def _lattice(features: Tensor) -> Filter:
+    dims = features.shape[1]
+    basis = lattice.lattice_basis(dims)
+    y = _coordinates(features, basis)
+    # The corners start at the floor, and step along the axes from the largest fraction down.
+    fractions, axes = (y - y.detach().floor()).sort(1, descending=True)
+    bounds = torch.cat([torch.ones_like(y[:, :1]), fractions, torch.zeros_like(y[:, :1])], 1)
+    unit = torch.eye(dims, dtype=torch.int64, device=y.device)
+    keys = torch.cat([y.detach().floor().long()[:, None], unit[axes]], 1).cumsum(1)
+    vertices, corners = np.unique(keys.flatten(0, 1).cpu().numpy(), axis=0, return_inverse=True)
+
+    number = {key: index for index, key in enumerate(map(tuple, vertices.tolist()))}
+    steps = [*np.eye(dims, dtype=int), np.ones(dims, int)]
+    found = [
+        [[number.get(tuple(key), -1) for key in (vertices + s * step).tolist()] for s in (1, -1)]
+        for step in steps
+    ]
+    neighbours = torch.tensor(found, device=y.device)
+
+    def blur(table: Tensor) -> Tensor:
+        for pair in neighbours:  # a missing neighbour reads a last row of zeros
+            table = table / 2 + torch.cat([table, torch.zeros_like(table[:1])])[pair].sum(0) / 4
+        return table
+
+    index = torch.from_numpy(corners).to(y.device).view(len(y), -1)
+    return _on_mesh(index, -bounds.diff(dim=1), len(vertices), blur, lattice.gain(basis))
+
+
+def _grid(features: Tensor) -> Filter:
+    basis = lattice.GRID_SLOPE * np.eye(3)
+    y = _coordinates(features, basis)
+    floor = y.detach().floor()
+    cube = y.new_tensor(list(itertools.product((0, 1), repeat=3)))
+    weights = torch.where(cube == 1, (y - floor)[:, None], 1 - (y - floor)[:, None]).prod(2)
+    cells = (floor - floor.amin(0))[:, None].long() + cube.long()
+    size = (cells.amax((0, 1)) + 1).tolist()
+    corners = (cells[..., 0] * size[1] + cells[..., 1]) * size[2] + cells[..., 2]
+
+    def blur(table: Tensor) -> Tensor:
+        table = table.T.reshape(-1, *size)
+        for _ in range(3):
+            padded, n = torch.nn.functional.pad(table, (2, 2)), table.shape[3]
+            taps = [w / 16 * padded[..., i : i + n] for i, w in enumerate((1, 4, 6, 4, 1))]
+            table = torch.stack(taps).sum(0).movedim(3, 1)
+        return table.flatten(1).T
+
+    return _on_mesh(corners, weights, size[0] * size[1] * size[2], blur, lattice.gain(basis))
+
+
+def _features(size: torch.Size, guide: Tensor, sigmas: Tensor) -> Tensor:
+    """(P, d) in float64: x, y, any z, and then the guide (P, G), each in its sigmas."""
+    places = torch.cartesian_prod(*(torch.arange(n, device=guide.device) for n in size))
+    sigmas = sigmas.to(guide.device)
+    return torch.cat([(places / sigmas[: len(size)]).flip(1), guide / sigmas[len(size) :]], 1)
+
+
+def _samples(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Each sample's images as (P, C), and its rows of the tables."""
+    return zip(*(t.flatten(2).mT if t.dim() > 2 else t for t in tensors), strict=True)
+
+
+def _hidden(name: str, guide: Tensor, seeing: Tensor) -> Tensor:
+    """The guide, with its least values at the pixels that have none."""
+    check_finite(name, guide[seeing[:, 0]])
+    least = guide.detach()[seeing[:, 0]].amin(0) if seeing.any() else 0
+    return torch.where(seeing, guide, least)
+
+
+def _weights(mask: Tensor | None, x: Tensor) -> Tensor:
+    weights = x.new_ones((len(x), 1, *x.shape[2:])) if mask is None else mask.to(x.dtype)
+    images.check_weights(weights)
+    return torch.where(weights != 0, weights, 0)  # which gives those pixels no gradient
+
+
+def fast_bilateral_filter(
+    x: Tensor,
+    sigma_range: Sigmas = 0.1,
+    sigma_space: Sigmas = 16.0,
+    *,
+    guide: Tensor | None = None,
+    mask: Tensor | None = None,
+    distance: str = "l2",
+    normalize: bool = True,
+    channel_axis: int | None = None,
+    method: str = "auto",
+) -> Tensor:
+    """The twin of `ops.fast_bilateral_filter`."""
+    given, table, alone = lattice.parse(
+        x, sigma_range, sigma_space, guide, mask, distance, channel_axis
+    )
+    own, table = images.each_channel_alone(given, table) if alone else (given, table)
+    lattice.check(own.x, own.guide, own.mask, table, method)
+    dtype, size = math_dtype(own.x.dtype), own.x.shape[2:]
+    images.check_positive(table, images.feature_names(len(size), table.shape[1]))
+    x = read_pixels(own.x, dtype)
+    leader = x if own.guide is None else read_pixels(own.guide, dtype)
+
+    def sample(values: Tensor, guide: Tensor, weights: Tensor, sigmas: Tensor) -> Tensor:
+        seeing = weights > 0
+        if own.guide is not None:
+            seeing = seeing | guide.isfinite().all(1, keepdim=True)
+        guide = _hidden("x" if own.guide is None else "guide", guide, seeing)
+        grid = method == "grid"
+        if method == "auto" and len(size) == 2 and guide.shape[1] == 1:
+            span = (guide.max().double() - guide.min()).numpy(force=True)[None]
+            grid = lattice.grid_is_faster(size[0], size[1], sigmas.numpy(force=True)[None], span)[0]
+        if normalize and weights.any():
+            weights = weights / weights.detach().max()
+        rows = weights * torch.cat(
+            [torch.where(weights > 0, values, 0), torch.ones_like(weights)], 1
+        )
+
+        result = torch.full_like(values, torch.nan if normalize else 0)
+        left, spatial = torch.ones_like(seeing), sigmas[: len(size)]
+        run = (_grid if grid else _lattice)(_features(size, guide, sigmas))
+        while True:
+            sums = run(rows)
+            chosen = left & seeing & (sums[:, -1:] > lattice.FAINT if normalize else True)
+            means = sums[:, :-1] / (torch.where(chosen, sums[:, -1:], 1) if normalize else 1)
+            result, left = torch.where(chosen, means, result), left & ~chosen
+            if not left.any() or not weights.any():
+                return result
+            # The rest are filled by distance alone, from ever farther.
+            run, seeing = _lattice(_features(size, guide[:, :0], spatial)), left
+            spatial = spatial * lattice.WIDENING
+
+    result = x
+    if x.numel():
+        each = _samples(x, leader, _weights(own.mask, x), table)
+        result = torch.stack([sample(*args).T for args in each])
+    result = result.reshape(given.x.shape)
+    return given.restore(
+        result if own.x.dtype in LEVELS and not normalize else write_pixels(result, own.x.dtype)
+    )
+
+
+def dense_crf(
+    logits: Tensor,
+    image: Tensor,
+    iterations: int = 5,
+    sigma_space: Sigmas = 80.0,
+    sigma_range: Sigmas = 13 / 255,
+    weight: Sigma = 10.0,
+    smooth_sigma: Sigmas = 3.0,
+    smooth_weight: Sigma = 3.0,
+) -> Tensor:
+    """The twin of `ops.dense_crf`."""
+    given, image, table = lattice.parse_scores(
+        "logits", logits, image, None, sigma_range, sigma_space
+    )
+    tables = [table, *lattice.parse_smoothing(smooth_sigma, weight, smooth_weight, given.x)]
+    lattice.check_crf(given.x, image, tables[0], tables[1], tables[2], iterations)
+    lattice.check_crf_values(*tables)
+    dtype, size = math_dtype(given.x.dtype), given.x.shape[2:]
+    check_finite("image", image := read_pixels(image, dtype))
+
+    def sample(
+        unary: Tensor, guide: Tensor, sigmas: Tensor, smooth: Tensor, weights: Tensor
+    ) -> Tensor:
+        kernels = [
+            _lattice(_features(size, *args)) for args in [(guide, sigmas), (guide[:, :0], smooth)]
+        ]
+        norms = [kernel(torch.ones_like(unary[:, :1])).rsqrt() for kernel in kernels]
+        scores = unary
+        for _ in range(iterations):
+            beliefs, scores = scores.softmax(1), unary
+            for kernel, norm, strength in zip(kernels, norms, weights.to(dtype), strict=True):
+                scores = scores + strength * norm * kernel(norm * beliefs)
+        return scores
+
+    if given.x.numel() == 0:
+        return given.restore(given.x)
+    result = torch.stack([sample(*args).T for args in _samples(given.x.to(dtype), image, *tables)])
+    return given.restore(result.reshape(given.x.shape).to(given.x.dtype))
+
+
+def crf_loss(
+    probabilities: Tensor,
+    image: Tensor,
+    mask: Tensor | None = None,
+    sigma_range: Sigmas = 15 / 255,
+    sigma_space: Sigmas = 100.0,
+    *,
+    reduction: str = "mean",
+) -> Tensor:
+    """The twin of `ops.crf_loss`."""
+    given, image, table = lattice.parse_scores(
+        "probabilities", probabilities, image, mask, sigma_range, sigma_space
+    )
+    choice("reduction", reduction, ("mean", "sum"))
+    lattice.check(given.x, image, given.mask, table, names="probabilities image")
+    dtype, size = math_dtype(given.x.dtype), given.x.shape[2:]
+    images.check_positive(table, images.feature_names(len(size), table.shape[1]))
+    x, energy = given.x.to(dtype), given.x.new_zeros((), dtype=dtype)
+    each = _samples(x, read_pixels(image, dtype), _weights(given.mask, x), table)
+    for shares, guide, weights, sigmas in each if x.numel() else ():
+        run = _lattice(_features(size, _hidden("image", guide, weights > 0), sigmas))
+        shares = torch.where(weights > 0, shares, 0)
+        energy = energy + (weights * shares * run(weights * (1 - shares))).sum()
+    return energy if reduction == "sum" else energy / lattice.pixel_count(x, given.mask, dtype)
