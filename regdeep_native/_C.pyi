@@ -13,6 +13,7 @@ cpu_tables: dict[str, int]
 cuda_table: int
 cuda_runtime: int
 cuda_note: str
+block_pixels: int
 chunk_pixels: int
 run_corners: int
 most_key_words: int
@@ -143,6 +144,15 @@ def mesh_slice(
     base: Tensor | None,
     gain: float,
     totals: Tensor | None,
+) -> None: ...
+def field_step(
+    backend: _Backend,
+    /,
+    *,
+    kernels: Sequence[dict[str, Any]],
+    logits: Tensor,
+    result: Tensor | None,
+    width: int,
 ) -> None: ...
 def mesh_tilt(
     backend: _Backend,

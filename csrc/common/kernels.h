@@ -34,7 +34,9 @@ struct Interrupted {};
   X(void, optimizer_step, OptimizerStep)
 
 // Steps of an op that the other device leaves to torch, or has no need of.
-#define REGDEEP_CPU_KERNELS(X) X(void, correlate, Correlate)
+#define REGDEEP_CPU_KERNELS(X)   \
+  X(void, field_step, FieldStep) \
+  X(void, correlate, Correlate)
 #define REGDEEP_CUDA_KERNELS(X)        \
   X(void, screen, Screen)              \
   X(void, lattice_link, LatticeLink)   \

@@ -15,6 +15,7 @@ namespace regdeep {
 constexpr int kMostDims = 19, kMostWords = 4;
 // The CPU sums this many pixels at a time onto private copies of their vertices.
 constexpr int64_t kChunkPixels = 8192;
+constexpr int kBlockPixels = 64;  // and takes this many through each step together
 // A GPU thread sums this many corners, in the order of their vertices.
 constexpr int64_t kRunCorners = 64;
 
@@ -31,9 +32,11 @@ struct Mesh {
   // A grid has the shape (N, cells[1], cells[0], cells[2]), a diagonal basis, and no arrays.
   int64_t cells[3];
 
-  void* weights;             // (dims + 1, N P): barycentric
-  std::uint8_t* steps;       // (dims, N P): the axis from each corner to the next, or null
-  std::int32_t* corners;     // (dims + 1, N P): the vertex, or on the CPU its copy in the chunk
+  // These three are (dims + 1, N P) on a GPU. The CPU reads them as one stream, so there they are
+  // (N, blocks, dims + 1, kBlockPixels).
+  void* weights;             // barycentric
+  std::uint8_t* steps;       // the axis from each corner to the next, or null
+  std::int32_t* corners;     // the vertex, or on the CPU its copy in the chunk
   std::int32_t* neighbours;  // (dims + 1, vertices, 2): the row of zeros where there is none
   // On the CPU: the vertex of each copy, and each chunk's first copy. On a GPU: the vertex of each
   // corner in `order`, and each vertex's first place in that.
@@ -43,6 +46,9 @@ struct Mesh {
 
   REGDEEP_INLINE bool is_grid() const { return cells[0] > 0; }
   REGDEEP_INLINE int64_t points() const { return samples * pixels; }
+  REGDEEP_INLINE int64_t block(int64_t sample, int64_t first_pixel) const {
+    return (sample * round_up(pixels, kBlockPixels) + first_pixel) * (dims + 1);
+  }
   REGDEEP_INLINE const double* row(int64_t sample, int dim) const {
     return basis + (sample * dims + dim) * (dims + 1);
   }
@@ -143,6 +149,20 @@ struct Slice : Transfer {
 // product with its slice of the table.
 struct Tilt : Transfer {
   void* slopes;
+};
+
+// One iteration of a dense CRF, which the CPU takes a block of pixels through at a time. It adds
+// each kernel's message to the logits in `values`. Then it writes them to `result`, if that is
+// given, or splats their softmax.
+struct FieldStep : Transfer {
+  struct Kernel {
+    Mesh mesh;
+    const void *inner, *outer;  // (N, P): the scales of its splat and of its slice
+    const void* message;        // a blurred table, or null in the first iteration
+    void* table;
+  } kernels[2];
+  int count;
+  Planes result;
 };
 
 // Blurs `table` into `result`. The lattice's passes do not commute where vertices are missing, so

@@ -13,8 +13,8 @@ int read_integers(py::handle given, T (&to)[kMost]) {
   return int(values.size());
 }
 
-Mesh read_mesh(Call& call) {
-  Fields fields(call["mesh"]);
+Mesh read_mesh(py::handle given) {
+  Fields fields(given);
   const Tensor guide = fields.tensor("guide");
   Mesh m = {};
   m.dtype = guide.dtype;
@@ -55,7 +55,7 @@ Planes read_planes(const Tensor& t) {
 template <class Args>
 Args read_transfer(Call& call) {
   Args args = {};
-  args.mesh = read_mesh(call);
+  args.mesh = read_mesh(call["mesh"]);
   const Tensor table = call.tensor("table");
   args.table = table.data, args.width = table.size[1];
   args.values = read_planes(call.tensor("values"));
@@ -67,12 +67,14 @@ Args read_transfer(Call& call) {
 }  // namespace
 
 void bind_lattice(py::module_& module) {
+  module.attr("block_pixels") = kBlockPixels;
   module.attr("chunk_pixels") = kChunkPixels;
   module.attr("run_corners") = kRunCorners;
   module.attr("most_key_words") = kMostWords;
 
   define(module, "lattice_build", [](Call& call) {
-    LatticeBuild args = {read_mesh(call), read_layout(call), call.data<int64_t>("keys"), {}, 0};
+    LatticeBuild args = {
+        read_mesh(call["mesh"]), read_layout(call), call.data<int64_t>("keys"), {}, 0};
     if (!call.on_gpu()) {
       args.most_vertices = call.integer("most_vertices");
       args.allocate = [&call, allocate = call["allocate"]](Mesh& m, int64_t copies) {
@@ -87,7 +89,7 @@ void bind_lattice(py::module_& module) {
   });
   define(module, "lattice_link", [](Call& call) {
     call.run(&Kernels::lattice_link,
-             LatticeLink{read_mesh(call), read_layout(call), call.data<int64_t>("keys")});
+             LatticeLink{read_mesh(call["mesh"]), read_layout(call), call.data<int64_t>("keys")});
   });
   define(module, "mesh_splat", [](Call& call) {
     auto args = read_transfer<Splat>(call);
@@ -96,7 +98,7 @@ void bind_lattice(py::module_& module) {
   });
   define(module, "mesh_blur", [](Call& call) {
     const Tensor table = call.tensor("table");
-    call.run(&Kernels::mesh_blur, Blur{read_mesh(call), table.data, call.data("result"),
+    call.run(&Kernels::mesh_blur, Blur{read_mesh(call["mesh"]), table.data, call.data("result"),
                                        call.data("spare"), table.size[1], call.flag("transposed")});
   });
   define(module, "mesh_slice", [](Call& call) {
@@ -105,6 +107,21 @@ void bind_lattice(py::module_& module) {
     args.gain = call.real("gain");
     args.totals = call.data("totals");
     call.run(&Kernels::mesh_slice, args);
+  });
+  define(module, "field_step", [](Call& call) {
+    FieldStep args = {};
+    for (const py::handle given : call["kernels"]) {
+      if (args.count == 2) throw py::value_error("a field has at most two kernels");
+      Fields kernel(given);
+      args.kernels[args.count++] = {read_mesh(kernel["mesh"]), kernel.data("inner"),
+                                    kernel.data("outer"), kernel.data("message"),
+                                    kernel.data("table")};
+    }
+    args.mesh = args.kernels[0].mesh;
+    args.values = read_planes(call.tensor("logits"));
+    args.result = read_planes(call.tensor("result"));
+    args.width = call.integer("width");
+    call.run(&Kernels::field_step, args);
   });
   define(module, "mesh_tilt", [](Call& call) {
     auto args = read_transfer<Tilt>(call);

@@ -49,8 +49,10 @@ class Numbering {
     std::int32_t& slot = find(key);
     return __builtin_expect(slot >= 0, 1) ? slot : append(key, slot);
   }
-  REGDEEP_INLINE void prefetch(const Key<kWords>& key) const {
-    __builtin_prefetch(&slots_[key.hash() >> shift_]);
+  // Asks for the slot of a key that comes later, and for what is in that of one that comes sooner.
+  REGDEEP_INLINE void prefetch(const Key<kWords>& later, const Key<kWords>& sooner) const {
+    __builtin_prefetch(&slots_[later.hash() >> shift_]);
+    __builtin_prefetch(keys.data() + greater(slots_[sooner.hash() >> shift_], 0));
   }
   void clear() {
     keys.clear();
@@ -75,14 +77,14 @@ class Numbering {
 
   const int sparsity_;
   Tasks& tasks_;
-  int shift_ = 64 - 10;
+  int64_t shift_ = 64 - 10;
   std::vector<std::int32_t> slots_;
 };
 
 // The simplices of a block of pixels. It works in double whatever the dtype: a vertex that rounding
 // adds or drops changes the blur by much more than the rounding.
 struct Simplices {
-  static constexpr int kPixels = 64;
+  static constexpr int kPixels = kBlockPixels;
   using V = Vec<double>;
   using Bits = Vec<uint64_t>;
   static constexpr int kVectors = kPixels / kLanes<double>;
@@ -158,16 +160,16 @@ struct Simplices {
   }
 
   template <class T>
-  void write(const Mesh& m, int64_t point, int count) const {
+  void write(const Mesh& m, int64_t block) const {
     for (int r = 0; r <= m.dims; ++r) {
-      T* __restrict const weights = static_cast<T*>(m.weights) + r * m.points() + point;
-      for (int i = 0; i < count; ++i) {
+      T* __restrict const weights = static_cast<T*>(m.weights) + block + r * kPixels;
+      for (int i = 0; i < kPixels; ++i) {
         weights[i] = T(bit_cast<double>(sorted[r].bits[i] & ~kAxisBits) -
                        bit_cast<double>(sorted[r + 1].bits[i] & ~kAxisBits));
       }
       if (!m.steps || r == 0) continue;
-      std::uint8_t* const steps = m.steps + (r - 1) * m.points() + point;
-      for (int i = 0; i < count; ++i) steps[i] = axis(r, i);
+      std::uint8_t* const steps = m.steps + block + (r - 1) * kPixels;
+      for (int i = 0; i < kPixels; ++i) steps[i] = axis(r, i);
     }
   }
 
@@ -183,13 +185,13 @@ void build_lattice(const LatticeBuild& args, const Context& context) {
     for (int w = 0; w < kWords; ++w) steps[axis].word[w] = args.layout.step(d, axis, w);
   }
 
-  const auto number = [&](const Simplices& s, Numbering<kWords>& copies, int64_t point, int count) {
+  const auto number = [&](const Simplices& s, Numbering<kWords>& copies, int64_t block, int count) {
     Key<kWords> keys[Simplices::kPixels] = {};
     for (int w = 0; w < lesser(kWords, args.layout.words); ++w) {
       for (int i = 0; i < count; ++i) keys[i].word[w] = s.base[w].bits[i] << 12 >> 12;
     }
     for (int r = 0; r <= d; ++r) {
-      std::int32_t* const corners = m.corners + r * m.points() + point;
+      std::int32_t* const corners = m.corners + block + r * kBlockPixels;
       for (int i = 0; i < count; ++i) {
         if (r) keys[i] += steps[s.axis(r, i)];
         corners[i] = copies.enter(keys[i]);
@@ -198,7 +200,7 @@ void build_lattice(const LatticeBuild& args, const Context& context) {
   };
 
   Tasks tasks(context);
-  Numbering<kWords> vertices(3, tasks);
+  Numbering<kWords> vertices(4, tasks);
   std::vector<std::int32_t> owners;
   const int64_t chunks = ceil_div(m.pixels, kChunkPixels);
   m.firsts[0] = 0;
@@ -213,14 +215,15 @@ void build_lattice(const LatticeBuild& args, const Context& context) {
         visit_math(m.dtype, [&](auto t) {
           s->read<decltype(t)>(m, sample, p, count);
           s->locate(m, args.layout, sample);
-          s->write<decltype(t)>(m, sample * m.pixels + p, count);
+          s->write<decltype(t)>(m, m.block(sample, p));
         });
-        number(*s, copies, sample * m.pixels + p, count);
+        number(*s, copies, m.block(sample, p), count);
       }
       tasks.in_turn(task, [&] {
         const std::size_t count = copies.keys.size();
         for (std::size_t i = 0; i < count; ++i) {
-          vertices.prefetch(copies.keys[lesser(i + 16, count - 1)]);
+          vertices.prefetch(copies.keys[lesser(i + 24, count - 1)],
+                            copies.keys[lesser(i + 8, count - 1)]);
           owners.push_back(vertices.enter(copies.keys[i]));
         }
         m.firsts[task + 1] = owners.size();
@@ -239,11 +242,13 @@ void build_lattice(const LatticeBuild& args, const Context& context) {
   tasks.ranges(m.vertices, 2048, [&](int64_t begin, int64_t end) {
     for (int axis = 0; axis <= d; ++axis) {
       std::int32_t* const pairs = m.neighbours + 2 * axis * m.vertices;
+      const auto after = [&](int64_t v) {
+        Key<kWords> key = vertices.keys[lesser(v, end - 1)];
+        return key += steps[axis], key;
+      };
       for (int64_t v = begin; v < end; ++v) {
-        Key<kWords> key = vertices.keys[v], ahead = vertices.keys[lesser(v + 16, end - 1)];
-        key += steps[axis], ahead += steps[axis];
-        vertices.prefetch(ahead);
-        const int64_t next = vertices.find(key);
+        vertices.prefetch(after(v + 24), after(v + 8));
+        const int64_t next = vertices.find(after(v));
         if (next >= 0) pairs[2 * v] = std::int32_t(next), pairs[2 * next + 1] = std::int32_t(v);
       }
     }

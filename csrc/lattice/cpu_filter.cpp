@@ -4,91 +4,154 @@
 namespace regdeep::REGDEEP_ISA {
 namespace {
 
+// The sample and the pixels of a chunk.
+struct Chunk {
+  int64_t number, sample, begin, end;
+
+  Chunk(const Mesh& m, int64_t number) : number(number) {
+    const int64_t each = ceil_div(m.pixels, kChunkPixels);
+    sample = number / each, begin = number % each * kChunkPixels;
+    end = lesser(m.pixels, begin + kChunkPixels);
+  }
+
+  // Calls visit(first pixel) with `pixels` on each block.
+  template <class T, class Visit>
+  void each_block(PixelRows<T>& pixels, Visit visit) const {
+    for (int64_t p = begin; p < end; p += kBlockPixels) pixels.select(sample, p, end), visit(p);
+  }
+
+  template <class T>
+  Corners<T> corners(const Mesh& m, int64_t first) const {
+    const int64_t block = m.block(sample, first);
+    return {m.corners + block, static_cast<const T*>(m.weights) + block, m.dims + 1};
+  }
+};
+
+// A chunk's own rows of a table.
 template <class T>
-class Chunk {
+class Copies {
  public:
-  explicit Chunk(const Transfer& args) : pixels(args), m_(args.mesh), width_(args.width) {}
+  T* rows() const { return rows_.data(); }
 
-  PixelRows<T> pixels;
-  int64_t sample = 0;
-
-  void select(int64_t number) {
-    const int64_t each = ceil_div(m_.pixels, kChunkPixels);
-    sample = number / each, begin_ = number % each * kChunkPixels;
-    owners_ = m_.owners + m_.firsts[number], count_ = m_.firsts[number + 1] - m_.firsts[number];
-    if (count_ > room_) copies_ = Scratch<T>((room_ = count_ + count_ / 2) * width_);
+  void clear(const Mesh& m, const Chunk& chunk, int64_t width) {
+    select(m, chunk, width);
+    std::fill_n(rows(), count_ * width, T(0));
   }
-
-  T* copies() const { return copies_.data(); }
-  void clear() { std::fill_n(copies(), count_ * width_, T(0)); }
-  void fetch(const T* table) {
-    each_piece(const_cast<T*>(table), [](Piece& copy, Piece& vertex) { copy = vertex; });
+  __attribute__((noinline)) void fetch(const Mesh& m, const Chunk& chunk, int64_t width,
+                                       const void* table) {
+    select(m, chunk, width);
+    each_piece(table, [](auto& copy, auto& vertex) { copy = vertex; });
   }
-  void add_to(T* table) {
-    each_piece(table, [](Piece& copy, Piece& vertex) { vertex += copy; });
-  }
-
-  // Calls visit(corners, first pixel) for each block.
-  template <class Visit>
-  void each_block(Visit visit) {
-    const int64_t end = lesser(m_.pixels, begin_ + kChunkPixels);
-    for (int64_t p = begin_; p < end; p += kBlockPixels) {
-      pixels.select(sample, p, end);
-      const int64_t point = sample * m_.pixels + p;
-      const T* const weights = static_cast<const T*>(m_.weights);
-      visit(Corners<T>{m_.corners + point, weights + point, m_.points(), m_.dims + 1}, p);
-    }
+  __attribute__((noinline)) void add_to(void* table) {
+    each_piece(table, [](auto& copy, auto& vertex) { vertex += copy; });
   }
 
  private:
-  using Piece = typename VectorOf<T, 16>::type;
-
-  template <class Visit>
-  void each_piece(T* table, Visit visit) const {
-    const int64_t pieces = width_ * sizeof(T) / sizeof(Piece);
-    Piece* copy = reinterpret_cast<Piece*>(copies());
-    for (int64_t i = 0; i < count_; ++i) {
-      __builtin_prefetch(table + owners_[lesser(i + 8, count_ - 1)] * width_);
-      Piece* const vertex = reinterpret_cast<Piece*>(table + owners_[i] * width_);
-      for (int64_t k = 0; k < pieces; ++k) visit(*copy++, vertex[k]);
-    }
+  void select(const Mesh& m, const Chunk& chunk, int64_t width) {
+    owners_ = m.owners + m.firsts[chunk.number], width_ = width;
+    count_ = m.firsts[chunk.number + 1] - m.firsts[chunk.number];
+    if (count_ > room_) rows_ = Scratch<T>((room_ = count_ + count_ / 2) * width);
   }
 
-  const Mesh& m_;
-  const int64_t width_;
+  template <class Visit>
+  REGDEEP_INLINE void each_piece(const void* table, Visit visit) const {
+    each_strip<T>(width_, [&](auto piece, auto pieces, int64_t column) {
+      using Piece = decltype(piece);
+      constexpr int kPieces = decltype(pieces)::value;
+      const T *const first = static_cast<const T*>(table) + column, *copy = rows() + column;
+      for (int64_t i = 0, width = width_, count = count_; i < count; ++i, copy += width) {
+        const T* const ahead = first + owners_[lesser(i + 12, count - 1)] * width;
+        __builtin_prefetch(ahead), __builtin_prefetch(pieces_at<Piece>(ahead) + kPieces - 1);
+        REGDEEP_UNROLL for (int k = 0; k < kPieces; ++k) {
+          visit(pieces_at<Piece>(copy)[k], pieces_at<Piece>(first + owners_[i] * width)[k]);
+        }
+      }
+    });
+  }
+
   const std::int32_t* owners_ = nullptr;
-  int64_t begin_ = 0, count_ = 0, room_ = 0;
-  Scratch<T> copies_{0};
+  int64_t width_ = 0, count_ = 0, room_ = 0;
+  Scratch<T> rows_{0};
 };
 
+// Calls work(chunk, rows for its pixels, room for its copies of four tables).
 template <class T, class Work>
 void each_chunk(const Transfer& args, Tasks& tasks, Work work) {
   tasks.share(args.mesh.samples * ceil_div(args.mesh.pixels, kChunkPixels), [&] {
     [[maybe_unused]] const FlushDenormals flush{};
-    Chunk<T> chunk(args);
-    for (int64_t task; tasks.take(task);) {
-      chunk.select(task);
-      work(chunk, task);
-    }
+    PixelRows<T> pixels(args);
+    Copies<T> copies[4];
+    for (int64_t task; tasks.take(task);) work(Chunk(args.mesh, task), pixels, copies);
+  });
+}
+
+template <class T>
+void clear_table(const Mesh& m, void* table, int64_t width, Tasks& tasks) {
+  tasks.ranges((m.vertices + 1) * width, 1 << 17, [&](int64_t begin, int64_t end) {
+    std::fill_n(static_cast<T*>(table) + begin, end - begin, T(0));
   });
 }
 
 // One axis by the kernel (1, 2, 1) / 4.
 template <class T>
 void blur_lattice(const Blur& args, Tasks& tasks, int axis, const T* from, T* to) {
-  using Piece = typename VectorOf<T, 16>::type;
-  const int64_t count = args.mesh.vertices, pieces = args.width * sizeof(T) / sizeof(Piece);
+  const int64_t count = args.mesh.vertices, width = args.width;
   const std::int32_t* const pairs = args.mesh.neighbours + 2 * axis * count;
-  tasks.ranges(count, ceil_div(1 << 13, pieces), [=](int64_t begin, int64_t end) {
+  tasks.ranges(count, ceil_div(1 << 16, width), [=](int64_t begin, int64_t end) {
     [[maybe_unused]] const FlushDenormals flush{};
-    const Piece* const in = reinterpret_cast<const Piece*>(from);
-    for (int64_t v = begin; v < end; ++v) {
-      const Piece *a = in + pairs[2 * v] * pieces, *b = in + pairs[2 * v + 1] * pieces;
-      Piece* const out = reinterpret_cast<Piece*>(to) + v * pieces;
-      for (int64_t k = 0; k < pieces; ++k) {
-        out[k] = T(0.5) * in[v * pieces + k] + T(0.25) * (a[k] + b[k]);
+    each_strip<T>(width, [=](auto piece, auto pieces, int64_t column) {
+      using Piece = decltype(piece);
+      constexpr int kPieces = decltype(pieces)::value;
+      const auto row = [=](const T* table, int64_t v) {
+        return pieces_at<Piece>(table + v * width + column);
+      };
+      for (int64_t v = begin; v < end; ++v) {
+        const Piece *a = row(from, pairs[2 * v]), *b = row(from, pairs[2 * v + 1]);
+        REGDEEP_UNROLL for (int k = 0; k < kPieces; ++k) {
+          row(to, v)[k] = T(0.5) * row(from, v)[k] + T(0.25) * (a[k] + b[k]);
+        }
       }
-    }
+    });
+  });
+}
+
+template <class T>
+void step_field(const FieldStep& args, Tasks& tasks) {
+  const auto each_kernel = [&](auto visit) {
+    for (int k = 0; k < args.count; ++k) visit(args.kernels[k], k);
+  };
+  Slice last = {args, {}, 1, nullptr};
+  last.values = args.result;
+  const bool goes_on = !args.result.data;
+  each_kernel([&](auto& kernel, int) {
+    if (goes_on) clear_table<T>(kernel.mesh, kernel.table, args.width, tasks);
+  });
+  each_chunk<T>(args, tasks, [&](const Chunk& chunk, PixelRows<T>& pixels, Copies<T>* copies) {
+    each_kernel([&](auto& kernel, int k) {
+      if (kernel.message) copies[k].fetch(kernel.mesh, chunk, args.width, kernel.message);
+      if (goes_on) copies[2 + k].clear(kernel.mesh, chunk, args.width);
+    });
+    chunk.each_block(pixels, [&](int64_t p) {
+      const int64_t point = chunk.sample * args.mesh.pixels + p;
+      pixels.read();
+      each_kernel([&](auto& kernel, int k) {
+        if (!kernel.message) return;
+        pixels.gather(chunk.corners<T>(kernel.mesh, p), copies[k].rows(),
+                      static_cast<const T*>(kernel.outer) + point);
+      });
+      if (!goes_on) return pixels.write(last);
+      T shares[kBlockPixels], factors[kBlockPixels];
+      pixels.exponentiate(shares);
+      each_kernel([&](auto& kernel, int k) {
+        const T* const inner = static_cast<const T*>(kernel.inner) + point;
+        for (int i = 0; i < pixels.count; ++i) factors[i] = shares[i] * inner[i];
+        pixels.scatter(chunk.corners<T>(kernel.mesh, p), copies[2 + k].rows(), factors);
+      });
+    });
+    if (!goes_on) return;
+    tasks.in_turn(chunk.number, [&] {
+      each_kernel([&](auto& kernel, int k) { copies[2 + k].add_to(kernel.table); });
+    });
   });
 }
 
@@ -98,17 +161,15 @@ void mesh_splat(const Splat& args, const Context& context) {
   Tasks tasks(context);
   visit_math(args.mesh.dtype, [&](auto t) {
     using T = decltype(t);
-    T* const table = static_cast<T*>(args.table);
-    tasks.ranges((args.mesh.vertices + 1) * args.width, 1 << 17,
-                 [&](int64_t begin, int64_t end) { std::fill(table + begin, table + end, T(0)); });
+    clear_table<T>(args.mesh, args.table, args.width, tasks);
     if (args.mesh.is_grid()) return splat_grid<T>(args, tasks);
-    each_chunk<T>(args, tasks, [&](Chunk<T>& chunk, int64_t task) {
-      chunk.clear();
-      chunk.each_block([&](const Corners<T>& corners, int64_t) {
-        chunk.pixels.read();
-        chunk.pixels.scatter(corners, chunk.copies());
+    each_chunk<T>(args, tasks, [&](const Chunk& chunk, PixelRows<T>& pixels, Copies<T>* copies) {
+      copies->clear(args.mesh, chunk, args.width);
+      chunk.each_block(pixels, [&](int64_t p) {
+        pixels.read();
+        pixels.scatter(chunk.corners<T>(args.mesh, p), copies->rows());
       });
-      tasks.in_turn(task, [&] { chunk.add_to(table); });
+      tasks.in_turn(chunk.number, [&] { copies->add_to(args.table); });
     });
   });
 }
@@ -129,11 +190,11 @@ void mesh_slice(const Slice& args, const Context& context) {
   visit_math(args.mesh.dtype, [&](auto t) {
     using T = decltype(t);
     if (args.mesh.is_grid()) return slice_grid<T>(args, tasks);
-    each_chunk<T>(args, tasks, [&](Chunk<T>& chunk, int64_t) {
-      chunk.fetch(static_cast<const T*>(args.table));
-      chunk.each_block([&](const Corners<T>& corners, int64_t) {
-        chunk.pixels.gather(corners, chunk.copies());
-        chunk.pixels.write(args);
+    each_chunk<T>(args, tasks, [&](const Chunk& chunk, PixelRows<T>& pixels, Copies<T>* copies) {
+      copies->fetch(args.mesh, chunk, args.width, args.table);
+      chunk.each_block(pixels, [&](int64_t p) {
+        pixels.gather(chunk.corners<T>(args.mesh, p), copies->rows());
+        pixels.write(args);
       });
     });
   });
@@ -146,16 +207,17 @@ void mesh_tilt(const Tilt& args, const Context& context) {
   visit_math(m.dtype, [&](auto t) {
     using T = decltype(t);
     if (m.is_grid()) return tilt_grid<T>(args, tasks);
-    each_chunk<T>(args, tasks, [&](Chunk<T>& chunk, int64_t) {
-      chunk.fetch(static_cast<const T*>(args.table));
-      chunk.each_block([&](const Corners<T>& corners, int64_t first) {
-        chunk.pixels.read();
-        T* const slopes = static_cast<T*>(args.slopes) + chunk.sample * m.dims * m.pixels + first;
-        const std::uint8_t* const steps = m.steps + chunk.sample * m.pixels + first;
-        for (int i = 0; i < chunk.pixels.count; ++i) {
-          T before = chunk.pixels.dot(i, chunk.copies(), corners.row[i]);
-          for (int64_t r = 0, j = i; r < m.dims; ++r, j += corners.step) {
-            const T after = chunk.pixels.dot(i, chunk.copies(), corners.row[j + corners.step]);
+    each_chunk<T>(args, tasks, [&](const Chunk& chunk, PixelRows<T>& pixels, Copies<T>* copies) {
+      copies->fetch(m, chunk, args.width, args.table);
+      chunk.each_block(pixels, [&](int64_t p) {
+        pixels.read();
+        T* const slopes = static_cast<T*>(args.slopes) + chunk.sample * m.dims * m.pixels + p;
+        const std::int32_t* const corners = m.corners + m.block(chunk.sample, p);
+        const std::uint8_t* const steps = m.steps + m.block(chunk.sample, p);
+        for (int i = 0; i < pixels.count; ++i) {
+          T before = pixels.dot(i, copies->rows(), corners[i]);
+          for (int j = i; j < m.dims * kBlockPixels; j += kBlockPixels) {
+            const T after = pixels.dot(i, copies->rows(), corners[j + kBlockPixels]);
             slopes[steps[j] * m.pixels + i] += after - before;
             before = after;
           }
@@ -163,6 +225,11 @@ void mesh_tilt(const Tilt& args, const Context& context) {
       });
     });
   });
+}
+
+void field_step(const FieldStep& args, const Context& context) {
+  Tasks tasks(context);
+  visit_math(args.mesh.dtype, [&](auto t) { step_field<decltype(t)>(args, tasks); });
 }
 
 }  // namespace regdeep::REGDEEP_ISA

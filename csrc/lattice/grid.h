@@ -35,7 +35,7 @@ class GridRows {
     for (int64_t x = 0; x < m_.size[0]; x += kBlockPixels) {
       pixels.select(sample, start + x, start + m_.size[0]);
       locate(sample, x, static_cast<const T*>(m_.guide) + sample * m_.pixels + start + x);
-      visit(Corners<T>{rows_[0], weights_[0], kBlockPixels, 4}, start + x);
+      visit(Corners<T>{rows_[0], weights_[0], 4}, start + x);
     }
   }
 
@@ -55,8 +55,8 @@ class GridRows {
   }
 
   const Mesh& m_;
-  std::int32_t rows_[4][kBlockPixels];
-  T weights_[4][kBlockPixels];
+  std::int32_t rows_[8][kBlockPixels];  // half of each is room that is only prefetched
+  T weights_[8][kBlockPixels];
 };
 
 // Calls work(rows, task, sample, first image row, end) for bands of rows.
@@ -131,7 +131,7 @@ void tilt_grid(const Tilt& args, Tasks& tasks) {
         for (int i = 0; i < rows.pixels.count; ++i) {
           T t[4], by_y = 0;
           for (int r = 0; r < 4; ++r) {
-            const int64_t j = r * corners.step + i;
+            const int64_t j = r * kBlockPixels + i;
             t[r] = rows.pixels.dot(i, above, corners.row[j]);
             const T rise = rows.pixels.dot(i, above + rows.length, corners.row[j]) - t[r];
             t[r] += down * rise;

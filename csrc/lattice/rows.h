@@ -3,21 +3,38 @@
 
 #include <algorithm>
 
-#include "common/simd.h"
+#include "common/exp.h"
 #include "lattice/args.h"
 
 namespace regdeep::REGDEEP_ISA {
 
-constexpr int kBlockPixels = 64;
-
-// `count` corners for each pixel of a block. Corner r of pixel i is at r * step + i.
+// `count` corners for each pixel of a block. Corner r of pixel i is at r * kBlockPixels + i.
 template <class T>
 struct Corners {
   const std::int32_t* row;
   const T* weight;
-  int64_t step;
   int count;
 };
+
+// Tables and scratch are aligned to a whole vector at least, and no piece is wider.
+template <class Piece, class T>
+REGDEEP_INLINE Piece* pieces_at(const T* address) {
+  return reinterpret_cast<Piece*>(const_cast<T*>(address));
+}
+
+// Calls visit(a vector type, how many of them, first column) across the width of a table.
+template <class T, class Visit>
+REGDEEP_INLINE void each_strip(int64_t width, Visit visit) {
+  using Piece = typename VectorOf<T, std::min(kVectorBytes, 32)>::type;
+  constexpr int64_t kEach = sizeof(Piece) / sizeof(T);
+  if constexpr (kEach > 4) {
+    if (width == 4) return visit(typename VectorOf<T, 16>::type(), Constant<1>(), 0);
+  }
+  int64_t column = 0;
+  for (; column + 3 * kEach <= width; column += 3 * kEach) visit(Piece(), Constant<3>(), column);
+  if (column + 2 * kEach == width) return visit(Piece(), Constant<2>(), column);
+  if (column < width) visit(Piece(), Constant<1>(), column);
+}
 
 template <class T>
 class PixelRows {
@@ -121,18 +138,22 @@ class PixelRows {
     }
   }
 
-  // Adds each row, weighted, to its corners.
-  __attribute__((noinline)) void scatter(const Corners<T> corners, T* table) const {
-    each_strip([&](auto piece, auto pieces, int64_t column) {
+  // Adds each row, weighted and times any factor, to its corners.
+  __attribute__((noinline)) void scatter(const Corners<T> corners, T* table,
+                                         const T* factors = nullptr) const {
+    each_strip<T>(width_, [&](auto piece, auto pieces, int64_t column) {
       using Piece = decltype(piece);
       constexpr int kPieces = decltype(pieces)::value;
-      const int64_t width = width_, pitch = pitch_;
+      const int64_t width = width_, pitch = pitch_, end = corners.count * kBlockPixels;
       const T* from = row(0) + column;
-      for (int i = 0, n = count; i < n; ++i, from += pitch) {
+      for (int64_t i = 0, n = count; i < n; ++i, from += pitch) {
+        fetch_ahead(corners, i);
         Piece own[kPieces];
-        REGDEEP_UNROLL for (int k = 0; k < kPieces; ++k) own[k] = at<Piece>(from)[k];
-        for (int64_t r = 0, j = i; r < corners.count; ++r, j += corners.step) {
-          Piece* const to = at<Piece>(table + corners.row[j] * width + column);
+        const T factor = factors ? factors[i] : 1;
+        REGDEEP_UNROLL for (int k = 0; k < kPieces; ++k) own[k] =
+            factor * pieces_at<Piece>(from)[k];
+        for (int64_t j = i; j < end; j += kBlockPixels) {
+          Piece* const to = pieces_at<Piece>(table + column + corners.row[j] * width);
           const T weight = corners.weight[j];
           REGDEEP_UNROLL for (int k = 0; k < kPieces; ++k) to[k] += weight * own[k];
         }
@@ -140,42 +161,78 @@ class PixelRows {
     });
   }
 
-  // Sets each row to the weighted sum of its corners.
-  __attribute__((noinline)) void gather(const Corners<T> corners, const T* table) {
-    each_strip([&](auto piece, auto pieces, int64_t column) {
+  // Sets each row to the weighted sum of its corners or, with factors, adds that times its factor.
+  __attribute__((noinline)) void gather(const Corners<T> corners, const T* table,
+                                        const T* factors = nullptr) {
+    each_strip<T>(width_, [&](auto piece, auto pieces, int64_t column) {
       using Piece = decltype(piece);
       constexpr int kPieces = decltype(pieces)::value;
-      const int64_t width = width_, pitch = pitch_;
-      T* to = row(0) + column;
-      for (int i = 0, n = count; i < n; ++i, to += pitch) {
+      const int64_t width = width_, pitch = pitch_, end = corners.count * kBlockPixels;
+      Piece* to = pieces_at<Piece>(row(0) + column);
+      for (int64_t i = 0, n = count; i < n; ++i, to += pitch * sizeof(T) / sizeof(Piece)) {
+        fetch_ahead(corners, i);
         Piece sum[kPieces] = {};
-        for (int64_t r = 0, j = i; r < corners.count; ++r, j += corners.step) {
-          const Piece* const from = at<Piece>(table + corners.row[j] * width + column);
+        for (int64_t j = i; j < end; j += kBlockPixels) {
+          const Piece* const from = pieces_at<Piece>(table + column + corners.row[j] * width);
           const T weight = corners.weight[j];
           REGDEEP_UNROLL for (int k = 0; k < kPieces; ++k) sum[k] += weight * from[k];
         }
-        REGDEEP_UNROLL for (int k = 0; k < kPieces; ++k) at<Piece>(to)[k] = sum[k];
+        REGDEEP_UNROLL for (int k = 0; k < kPieces; ++k) {
+          to[k] = factors ? to[k] + factors[i] * sum[k] : sum[k];
+        }
       }
     });
+  }
+
+  // Takes each row to the exponentials of its values less the largest, and gives 1 / their sum.
+  __attribute__((noinline)) void exponentiate(T* inverse_sums) {
+    using Piece = typename VectorOf<T, 16>::type;
+    const int64_t pieces = width_ * sizeof(T) / sizeof(Piece), channels = args_.values.channels;
+    for (int64_t c = channels; c < width_; ++c) {
+      for (int i = 0; i < count; ++i) row(i)[c] = -std::numeric_limits<T>::infinity();
+    }
+    const auto fold_rows = [&](T* results, auto combine) __attribute__((always_inline)) {
+      for (int i = 0; i < count; ++i) {
+        Piece folded = *pieces_at<Piece>(row(i));
+        for (int64_t k = 1; k < pieces; ++k) folded = combine(folded, pieces_at<Piece>(row(i))[k]);
+        results[i] = fold_lanes<T, 16>(folded, combine);
+      }
+    };
+    T largest[kBlockPixels];
+    fold_rows(largest, [](auto a, auto b) { return greater(a, b); });
+    if (pitch_ < kLanes<T>) {
+      for (int i = 0; i < 4 * count; ++i) rows_[i] -= largest[i / 4];
+      for (int i = 0; i < 4 * count; i += kLanes<T>) {
+        store(row(0) + i, exp2_accurate<T>(load(row(0) + i) * T(kLog2E)));
+      }
+    } else {
+      for (int64_t c = 0; c < width_; c += kLanes<T>) {
+        for (int i = 0; i < count; ++i) {
+          store(row(i) + c, exp2_accurate<T>((load(row(i) + c) - largest[i]) * T(kLog2E)));
+        }
+      }
+    }
+    fold_rows(inverse_sums, [](auto a, auto b) { return a + b; });
+    for (int i = 0; i < count; ++i) inverse_sums[i] = 1 / inverse_sums[i];
   }
 
   // The product of row i with a row of a table.
   REGDEEP_INLINE T dot(int i, const T* table, int64_t corner) const {
     using Piece = typename VectorOf<T, 16>::type;
     Piece sum = {};
-    const Piece *mine = at<Piece>(row(i)), *theirs = at<Piece>(table + corner * width_);
+    const Piece *mine = pieces_at<Piece>(row(i)),
+                *theirs = pieces_at<Piece>(table + corner * width_);
     for (uint64_t k = 0; k < width_ * sizeof(T) / 16; ++k) sum += mine[k] * theirs[k];
     return fold_lanes<T, 16>(sum, [](auto a, auto b) { return a + b; });
   }
 
  private:
   using V = Vec<T>;
-  // Tables and scratch are aligned to a whole vector at least, and no piece is wider.
-  static constexpr int kPieceBytes = kVectorBytes < 32 ? kVectorBytes : 32;
 
-  template <class Piece>
-  static REGDEEP_INLINE Piece* at(const T* address) {
-    return reinterpret_cast<Piece*>(const_cast<T*>(address));
+  // The next block's corners follow this one's, and are asked for a little with each pixel.
+  static REGDEEP_INLINE void fetch_ahead(const Corners<T>& corners, int64_t i) {
+    __builtin_prefetch(corners.row + (kBlockPixels + i) * corners.count);
+    __builtin_prefetch(corners.weight + (kBlockPixels + i) * corners.count);
   }
   T* row(int i) const { return rows_.data() + i * pitch_; }
   const T* scales() const {
@@ -191,18 +248,6 @@ class PixelRows {
       four[0] = zip<0>(a, c, lanes), four[1] = zip<1>(a, c, lanes);
       four[2] = zip<0>(b, d, lanes), four[3] = zip<1>(b, d, lanes);
     }
-  }
-
-  // Calls visit(a vector type, how many of them, first column) across the width.
-  template <class Visit>
-  REGDEEP_INLINE void each_strip(Visit visit) const {
-    using Piece = typename VectorOf<T, kPieceBytes>::type;
-    constexpr int64_t kEach = kPieceBytes / sizeof(T);
-    if (width_ < kEach) return visit(typename VectorOf<T, 16>::type(), Constant<1>(), 0);
-    int64_t column = 0;
-    for (; column + 3 * kEach <= width_; column += 3 * kEach) visit(Piece(), Constant<3>(), column);
-    if (column + 2 * kEach == width_) return visit(Piece(), Constant<2>(), column);
-    if (column < width_) visit(Piece(), Constant<1>(), column);
   }
 
   const Transfer& args_;

@@ -1,15 +1,18 @@
 """The dense CRF's mean field and the Potts energy, with their gradients, on lattices."""
 
+import functools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from .. import _C
 from .._args import images, lattice
 from .._utils.checks import math_dtype
 from .._utils.devices import send
 from ._fast import hide, planes, read_mask
-from ._mesh import Features, Mesh
+from ._mesh import Features, Mesh, table_width
 
 
 class _Kernel:
@@ -63,13 +66,39 @@ class _Field:
         if logits is not out:
             out.copy_(logits)
 
+    def iterate_in_blocks(self, count: int, out: Tensor) -> None:
+        """The same on the CPU, where the beliefs never leave the cache."""
+        width, meshes = table_width(out.shape[1]), [kernel.mesh for kernel in self.kernels.values()]
+        kernels: list[dict[str, Any]] = [
+            {
+                "mesh": kernel.mesh.arrays,
+                "inner": kernel.norm,
+                "outer": kernel.outer,
+                "table": out.new_empty((kernel.mesh.arrays.vertices + 1, width)),
+            }
+            for kernel in self.kernels.values()
+        ]
+        step = functools.partial(
+            _C.field_step, meshes[0].backend, kernels=kernels, logits=self.unary, width=width
+        )
+        for _ in range(count):
+            step(result=None)
+            for kernel, mesh in zip(kernels, meshes, strict=True):
+                kernel["message"] = mesh.blur(kernel["table"])
+        step(result=out)
+
 
 def crf_forward(
     logits: Tensor, image: Tensor, sigmas: Tensor, smooth: Tensor, weights: Tensor, iterations: int
 ) -> Tensor:
     out = logits.new_empty(logits.shape, dtype=math_dtype(logits.dtype))
-    if logits.numel():
-        for _ in _Field(logits, image, sigmas, smooth, weights).iterate(iterations, out.flatten(2)):
+    if logits.numel() == 0:
+        return out.to(logits.dtype)
+    field = _Field(logits, image, sigmas, smooth, weights)
+    if field.kernels and logits.is_cpu:
+        field.iterate_in_blocks(iterations, out.flatten(2))
+    else:
+        for _ in field.iterate(iterations, out.flatten(2)):
             pass
     return out.to(logits.dtype)
 

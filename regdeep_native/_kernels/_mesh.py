@@ -132,7 +132,7 @@ class Mesh:
         low, high = (ends.sum(2) + SHIFT[:dims] for ends in (terms.min(0), terms.max(0)))
         shift = SHIFT[:dims] - (np.floor(low) if grid else np.zeros_like(low))
         basis = torch.from_numpy(np.concatenate([self._matrix, shift[:, :, None]], 2).copy("C"))
-        self._arrays = _Arrays(guide, size[::-1], send(basis, guide.device))
+        self.arrays = _Arrays(guide, size[::-1], send(basis, guide.device))
 
         # A gradient holds four tables at once.
         vertex_bytes = 4 * table_width(columns) * guide.element_size()
@@ -141,7 +141,7 @@ class Mesh:
             vertices = samples * math.prod(cells)
             if vertices > self._most(vertex_bytes, 0):
                 raise _too_large(f"grid of {vertices:,} cells")
-            self._arrays = self._arrays._replace(vertices=vertices, cells=cells)
+            self.arrays = self.arrays._replace(vertices=vertices, cells=cells)
         else:
             self._build(_key_layout(low.min(0), high.max(0), samples), vertex_bytes, tilts)
 
@@ -159,20 +159,22 @@ class Mesh:
     def _build(self, layout: _KeyLayout, vertex_bytes: int, tilts: bool) -> None:
         (samples, _, pixels), dims = self.features.guide.shape, len(layout.low)
         points, words = samples * pixels, layout.word[-1] + 1
+        block = 1 if self.backend.is_cuda else _C.block_pixels
+        corners = samples * -(-pixels // block) * block * (dims + 1)
         corner_bytes = 13 + self.features.guide.element_size()
-        if (corners := points * (dims + 1)) > self._most(corner_bytes, 0):
+        if corners > self._most(corner_bytes, 0):
             raise _too_large(f"lattice of {points:,} pixels in {dims} dimensions")
-        arrays = self._arrays._replace(
+        arrays = self.arrays._replace(
             weights=self._new(corners),
-            steps=self._new(dims, points, dtype=torch.uint8) if tilts else None,
+            steps=self._new(corners, dtype=torch.uint8) if tilts else None,
         )
         if self.backend.is_cuda:
             keys = self._new(words, corners, dtype=torch.int64)
             _C.lattice_build(self.backend, mesh=arrays, layout=layout, keys=keys)
             arrays, keys = _number_by_sorting(arrays, keys)
             links = self._new(dims + 1, arrays.vertices, 2, dtype=torch.int32)
-            self._arrays = arrays._replace(neighbours=links)
-            _C.lattice_link(self.backend, mesh=self._arrays, layout=layout, keys=keys)
+            self.arrays = arrays._replace(neighbours=links)
+            _C.lattice_link(self.backend, mesh=self.arrays, layout=layout, keys=keys)
             return
 
         def allocate(vertices: int, copies: int) -> _Arrays:
@@ -186,10 +188,10 @@ class Mesh:
             corners=self._new(corners, dtype=torch.int32),
             firsts=self._new(samples * -(-pixels // _C.chunk_pixels) + 1, dtype=torch.int64),
         )
-        vertex_bytes += 8 * (dims + 1) + (48 if words == 1 else 96)
+        vertex_bytes += 8 * (dims + 1) + (56 if words == 1 else 104)
         most = self._most(vertex_bytes, corners * corner_bytes)
         try:
-            self._arrays = _C.lattice_build(
+            self.arrays = _C.lattice_build(
                 self.backend, mesh=arrays, layout=layout, allocate=allocate, most_vertices=most
             )
         except MemoryError:
@@ -197,7 +199,7 @@ class Mesh:
 
     def splat(self, values: Tensor, scale: Tensor | None = None, counts: bool = False) -> Tensor:
         """The table of `values` and, if it `counts`, of ones, times the contiguous `scale`."""
-        arrays, width, partial = self._arrays, table_width(values.shape[1] + counts), None
+        arrays, width, partial = self.arrays, table_width(values.shape[1] + counts), None
         if self.backend.is_cuda and arrays.cells:
             lines = len(values) * arrays.size[1]
             partial = self._new(lines, arrays.cells[0], arrays.cells[2], width)
@@ -213,7 +215,7 @@ class Mesh:
     def blur(self, table: Tensor, transposed: bool = False) -> Tensor:
         result, spare = torch.empty_like(table), torch.empty_like(table)
         _C.mesh_blur(
-            self.backend, mesh=self._arrays, table=table, result=result, spare=spare,
+            self.backend, mesh=self.arrays, table=table, result=result, spare=spare,
             transposed=transposed,
         )  # fmt: skip
         return result
@@ -233,7 +235,7 @@ class Mesh:
         With `totals` it gets their ratio to the next column instead, and `totals` that column.
         """
         _C.mesh_slice(
-            self.backend, mesh=self._arrays, table=table, values=out, scale=scale, base=base,
+            self.backend, mesh=self.arrays, table=table, values=out, scale=scale, base=base,
             gain=gain, totals=totals,
         )  # fmt: skip
         return out
@@ -252,7 +254,7 @@ class Mesh:
     ) -> None:
         """Adds to `slopes` the gradient of ⟨splat(values), table⟩ by the pixels' coordinates."""
         _C.mesh_tilt(
-            self.backend, mesh=self._arrays, table=table, values=values, scale=scale,
+            self.backend, mesh=self.arrays, table=table, values=values, scale=scale,
             counts=counts, slopes=slopes,
         )  # fmt: skip
 
