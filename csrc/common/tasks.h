@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <chrono>
+#include <functional>
 #include <thread>
 
 #include "common/kernels.h"
@@ -17,17 +18,7 @@ class Tasks {
   // Calls work() on each thread, which draws tasks from `take` until it returns false.
   template <class Work>
   void share(int64_t count, Work work) {
-    count_ = count, next_ = turn_ = finished_ = 0;
-    parallel_team(count <= 1 ? 1 : context_.threads, [&](const Team& team) {
-      try {
-        work();
-        ++finished_;
-        // Only the caller's thread hears Ctrl-C, so it listens until the others are done.
-        while (team.member == 0 && finished_ < team.size) idle();
-      } catch (...) {
-        if (!stopped_.exchange(true)) throw;
-      }
-    });
+    run(count, [&](const Team&) { work(); });
   }
 
   bool take(int64_t& task) {
@@ -35,11 +26,14 @@ class Tasks {
     return (task = next_++) < count_;
   }
 
-  // Calls work(begin, end) over [0, count), `grain` at a time.
+  // Calls work(begin, end) over [0, count), `grain` at a time. A thread gets the same part in every
+  // call, which is then still in its cache.
   template <class Work>
   void ranges(int64_t count, int64_t grain, Work work) {
-    share(ceil_div(count, grain), [&] {
-      for (int64_t task; take(task);) work(task * grain, lesser(count, (task + 1) * grain));
+    run(ceil_div(count, grain), [&](const Team& team) {
+      team.range(count, [&](int64_t begin, int64_t end) {
+        for (; begin < end; begin += grain) check(), work(begin, lesser(end, begin + grain));
+      });
     });
   }
 
@@ -52,7 +46,7 @@ class Tasks {
   }
 
   // Throws if the work is to end. A task that can take long calls it every millisecond or so.
-  void check() {
+  __attribute__((noinline)) void check() {
     if (stopped_.load(std::memory_order_relaxed)) throw Interrupted();
     if (std::this_thread::get_id() != caller_ || Clock::now() - heard_ < kPatience) return;
     if (context_.interrupted()) throw Interrupted();
@@ -63,6 +57,21 @@ class Tasks {
   using Clock = std::chrono::steady_clock;
   // Asking takes Python's lock, which another thread may keep for 5 ms.
   static constexpr std::chrono::milliseconds kPatience{100};
+
+  // Not a template, so that the region is compiled once.
+  void run(int64_t count, const std::function<void(const Team&)>& work) {
+    count_ = count, next_ = turn_ = finished_ = 0;
+    parallel_team(count <= 1 ? 1 : context_.threads, [&](const Team& team) {
+      try {
+        work(team);
+        ++finished_;
+        // Only the caller's thread hears Ctrl-C, so it listens until the others are done.
+        while (team.member == 0 && finished_ < team.size) idle();
+      } catch (...) {
+        if (!stopped_.exchange(true)) throw;
+      }
+    });
+  }
 
   void idle() {
     check();

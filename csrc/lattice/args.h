@@ -13,9 +13,6 @@
 namespace regdeep {
 
 constexpr int kMostDims = 19, kMostWords = 4;
-// The CPU sums this many pixels at a time onto private copies of their vertices.
-constexpr int64_t kChunkPixels = 8192;
-constexpr int kBlockPixels = 64;  // and takes this many through each step together
 // A GPU thread sums this many corners, in the order of their vertices.
 constexpr int64_t kRunCorners = 64;
 
@@ -33,7 +30,7 @@ struct Mesh {
   int64_t cells[3];
 
   // These three are (dims + 1, N P) on a GPU. The CPU reads them as one stream, so there they are
-  // (N, blocks, dims + 1, kBlockPixels).
+  // (blocks, dims + 1, kBlockPixels): see chunks.h.
   void* weights;             // barycentric
   std::uint8_t* steps;       // the axis from each corner to the next, or null
   std::int32_t* corners;     // the vertex, or on the CPU its copy in the chunk
@@ -46,9 +43,6 @@ struct Mesh {
 
   REGDEEP_INLINE bool is_grid() const { return cells[0] > 0; }
   REGDEEP_INLINE int64_t points() const { return samples * pixels; }
-  REGDEEP_INLINE int64_t block(int64_t sample, int64_t first_pixel) const {
-    return (sample * round_up(pixels, kBlockPixels) + first_pixel) * (dims + 1);
-  }
   REGDEEP_INLINE const double* row(int64_t sample, int dim) const {
     return basis + (sample * dims + dim) * (dims + 1);
   }

@@ -1,5 +1,5 @@
 #include "common/binding.h"
-#include "lattice/args.h"
+#include "lattice/chunks.h"
 
 namespace regdeep {
 namespace {
@@ -67,8 +67,10 @@ Args read_transfer(Call& call) {
 }  // namespace
 
 void bind_lattice(py::module_& module) {
-  module.attr("block_pixels") = kBlockPixels;
-  module.attr("chunk_pixels") = kChunkPixels;
+  module.def("lattice_chunks", [](int64_t width, int64_t pixels) {
+    const Chunks chunks(width, pixels);
+    return py::make_tuple(chunks.each, chunks.blocks() * kBlockPixels);
+  });
   module.attr("run_corners") = kRunCorners;
   module.attr("most_key_words") = kMostWords;
 

@@ -5,7 +5,7 @@
 
 #include "common/simd.h"
 #include "common/tasks.h"
-#include "lattice/args.h"
+#include "lattice/chunks.h"
 
 namespace regdeep::REGDEEP_ISA {
 namespace {
@@ -101,7 +101,9 @@ struct Simplices {
   Row base[kMostWords];  // 2^52 + the first corner's key
 
   template <class T>
-  void read(const Mesh& m, int64_t sample, int64_t first, int count) {
+  void read(const Mesh& m, const Block& block) {
+    const int64_t sample = block.sample, first = block.first;
+    const int count = block.count;
     for (int done = 0; done < count;) {
       const int64_t x = (first + done) % m.size[0], line = (first + done) / m.size[0];
       const int run = int(lesser<int64_t>(count - done, m.size[0] - x));
@@ -116,6 +118,7 @@ struct Simplices {
     for (int k = m.axes; k < m.dims; ++k) {
       const T* from = static_cast<const T*>(m.guide) +
                       (sample * (m.dims - m.axes) + k - m.axes) * m.pixels + first;
+      for (int i = 0; i < kPixels; i += 64 / sizeof(T)) __builtin_prefetch(from + block.ahead + i);
       for (int i = 0; i < count; ++i) features[k].at[i] = from[i];
     }
   }
@@ -202,23 +205,18 @@ void build_lattice(const LatticeBuild& args, const Context& context) {
   Tasks tasks(context);
   Numbering<kWords> vertices(4, tasks);
   std::vector<std::int32_t> owners;
-  const int64_t chunks = ceil_div(m.pixels, kChunkPixels);
+  const Chunks chunks(m);
   m.firsts[0] = 0;
-  tasks.share(m.samples * chunks, [&] {
+  tasks.share(m.samples * chunks.each, [&] {
     Numbering<kWords> copies(16, tasks);
     const auto s = std::make_unique<Simplices>();
     for (int64_t task; tasks.take(task);) {
-      const int64_t sample = task / chunks, begin = task % chunks * kChunkPixels;
-      const int64_t end = lesser(m.pixels, begin + kChunkPixels);
-      for (int64_t p = begin; p < end; p += s->kPixels) {
-        const int count = int(lesser<int64_t>(s->kPixels, end - p));
-        visit_math(m.dtype, [&](auto t) {
-          s->read<decltype(t)>(m, sample, p, count);
-          s->locate(m, args.layout, sample);
-          s->write<decltype(t)>(m, m.block(sample, p));
-        });
-        number(*s, copies, m.block(sample, p), count);
-      }
+      Chunk{chunks, task}.each_block([&](const Block& block) {
+        visit_math(m.dtype, [&](auto t) { s->read<decltype(t)>(m, block); });
+        s->locate(m, args.layout, block.sample);
+        visit_math(m.dtype, [&](auto t) { s->write<decltype(t)>(m, block.start(m)); });
+        number(*s, copies, block.start(m), block.count);
+      });
       tasks.in_turn(task, [&] {
         const std::size_t count = copies.keys.size();
         for (std::size_t i = 0; i < count; ++i) {

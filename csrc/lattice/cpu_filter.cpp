@@ -4,28 +4,11 @@
 namespace regdeep::REGDEEP_ISA {
 namespace {
 
-// The sample and the pixels of a chunk.
-struct Chunk {
-  int64_t number, sample, begin, end;
-
-  Chunk(const Mesh& m, int64_t number) : number(number) {
-    const int64_t each = ceil_div(m.pixels, kChunkPixels);
-    sample = number / each, begin = number % each * kChunkPixels;
-    end = lesser(m.pixels, begin + kChunkPixels);
-  }
-
-  // Calls visit(first pixel) with `pixels` on each block.
-  template <class T, class Visit>
-  void each_block(PixelRows<T>& pixels, Visit visit) const {
-    for (int64_t p = begin; p < end; p += kBlockPixels) pixels.select(sample, p, end), visit(p);
-  }
-
-  template <class T>
-  Corners<T> corners(const Mesh& m, int64_t first) const {
-    const int64_t block = m.block(sample, first);
-    return {m.corners + block, static_cast<const T*>(m.weights) + block, m.dims + 1};
-  }
-};
+template <class T>
+Corners<T> corners_of(const Mesh& m, const Block& block) {
+  const int64_t start = block.start(m);
+  return {m.corners + start, static_cast<const T*>(m.weights) + start, m.dims + 1};
+}
 
 // A chunk's own rows of a table.
 template <class T>
@@ -77,11 +60,12 @@ class Copies {
 // Calls work(chunk, rows for its pixels, room for its copies of four tables).
 template <class T, class Work>
 void each_chunk(const Transfer& args, Tasks& tasks, Work work) {
-  tasks.share(args.mesh.samples * ceil_div(args.mesh.pixels, kChunkPixels), [&] {
+  const Chunks chunks(args.mesh);
+  tasks.share(args.mesh.samples * chunks.each, [&] {
     [[maybe_unused]] const FlushDenormals flush{};
     PixelRows<T> pixels(args);
     Copies<T> copies[4];
-    for (int64_t task; tasks.take(task);) work(Chunk(args.mesh, task), pixels, copies);
+    for (int64_t task; tasks.take(task);) work(Chunk{chunks, task}, pixels, copies);
   });
 }
 
@@ -131,12 +115,13 @@ void step_field(const FieldStep& args, Tasks& tasks) {
       if (kernel.message) copies[k].fetch(kernel.mesh, chunk, args.width, kernel.message);
       if (goes_on) copies[2 + k].clear(kernel.mesh, chunk, args.width);
     });
-    chunk.each_block(pixels, [&](int64_t p) {
-      const int64_t point = chunk.sample * args.mesh.pixels + p;
+    chunk.each_block([&](const Block& block) {
+      pixels.select(block);
+      const int64_t point = block.sample * args.mesh.pixels + block.first;
       pixels.read();
       each_kernel([&](auto& kernel, int k) {
         if (!kernel.message) return;
-        pixels.gather(chunk.corners<T>(kernel.mesh, p), copies[k].rows(),
+        pixels.gather(corners_of<T>(kernel.mesh, block), copies[k].rows(),
                       static_cast<const T*>(kernel.outer) + point);
       });
       if (!goes_on) return pixels.write(last);
@@ -145,7 +130,7 @@ void step_field(const FieldStep& args, Tasks& tasks) {
       each_kernel([&](auto& kernel, int k) {
         const T* const inner = static_cast<const T*>(kernel.inner) + point;
         for (int i = 0; i < pixels.count; ++i) factors[i] = shares[i] * inner[i];
-        pixels.scatter(chunk.corners<T>(kernel.mesh, p), copies[2 + k].rows(), factors);
+        pixels.scatter(corners_of<T>(kernel.mesh, block), copies[2 + k].rows(), factors);
       });
     });
     if (!goes_on) return;
@@ -165,9 +150,10 @@ void mesh_splat(const Splat& args, const Context& context) {
     if (args.mesh.is_grid()) return splat_grid<T>(args, tasks);
     each_chunk<T>(args, tasks, [&](const Chunk& chunk, PixelRows<T>& pixels, Copies<T>* copies) {
       copies->clear(args.mesh, chunk, args.width);
-      chunk.each_block(pixels, [&](int64_t p) {
+      chunk.each_block([&](const Block& block) {
+        pixels.select(block);
         pixels.read();
-        pixels.scatter(chunk.corners<T>(args.mesh, p), copies->rows());
+        pixels.scatter(corners_of<T>(args.mesh, block), copies->rows());
       });
       tasks.in_turn(chunk.number, [&] { copies->add_to(args.table); });
     });
@@ -192,8 +178,9 @@ void mesh_slice(const Slice& args, const Context& context) {
     if (args.mesh.is_grid()) return slice_grid<T>(args, tasks);
     each_chunk<T>(args, tasks, [&](const Chunk& chunk, PixelRows<T>& pixels, Copies<T>* copies) {
       copies->fetch(args.mesh, chunk, args.width, args.table);
-      chunk.each_block(pixels, [&](int64_t p) {
-        pixels.gather(chunk.corners<T>(args.mesh, p), copies->rows());
+      chunk.each_block([&](const Block& block) {
+        pixels.select(block);
+        pixels.gather(corners_of<T>(args.mesh, block), copies->rows());
         pixels.write(args);
       });
     });
@@ -209,11 +196,13 @@ void mesh_tilt(const Tilt& args, const Context& context) {
     if (m.is_grid()) return tilt_grid<T>(args, tasks);
     each_chunk<T>(args, tasks, [&](const Chunk& chunk, PixelRows<T>& pixels, Copies<T>* copies) {
       copies->fetch(m, chunk, args.width, args.table);
-      chunk.each_block(pixels, [&](int64_t p) {
+      chunk.each_block([&](const Block& block) {
+        pixels.select(block);
         pixels.read();
-        T* const slopes = static_cast<T*>(args.slopes) + chunk.sample * m.dims * m.pixels + p;
-        const std::int32_t* const corners = m.corners + m.block(chunk.sample, p);
-        const std::uint8_t* const steps = m.steps + m.block(chunk.sample, p);
+        T* const slopes =
+            static_cast<T*>(args.slopes) + block.sample * m.dims * m.pixels + block.first;
+        const std::int32_t* const corners = m.corners + block.start(m);
+        const std::uint8_t* const steps = m.steps + block.start(m);
         for (int i = 0; i < pixels.count; ++i) {
           T before = pixels.dot(i, copies->rows(), corners[i]);
           for (int j = i; j < m.dims * kBlockPixels; j += kBlockPixels) {

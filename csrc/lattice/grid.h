@@ -33,7 +33,8 @@ class GridRows {
   void each_block(int64_t sample, int64_t y, Visit visit) {
     const int64_t start = y * m_.size[0];
     for (int64_t x = 0; x < m_.size[0]; x += kBlockPixels) {
-      pixels.select(sample, start + x, start + m_.size[0]);
+      const int count = int(lesser<int64_t>(kBlockPixels, m_.size[0] - x));
+      pixels.select({0, sample, start + x, count, 2 * kBlockPixels});
       locate(sample, x, static_cast<const T*>(m_.guide) + sample * m_.pixels + start + x);
       visit(Corners<T>{rows_[0], weights_[0], 4}, start + x);
     }
@@ -63,7 +64,7 @@ class GridRows {
 template <class T, class Work>
 void each_band(const Transfer& args, Tasks& tasks, Work work) {
   const Mesh& m = args.mesh;
-  const int64_t height = greater<int64_t>(16, kChunkPixels / m.size[0]);
+  const int64_t height = greater<int64_t>(16, 8192 / m.size[0]);
   const int64_t bands = ceil_div(m.size[1], height);
   tasks.share(m.samples * bands, [&] {
     [[maybe_unused]] const FlushDenormals flush{};

@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "common/exp.h"
-#include "lattice/args.h"
+#include "lattice/chunks.h"
 
 namespace regdeep::REGDEEP_ISA {
 
@@ -45,8 +45,8 @@ class PixelRows {
         pitch_(width_ == 4 ? 4 : round_up(width_, kLanes<T>)),
         rows_(kBlockPixels * pitch_) {}
 
-  void select(int64_t sample, int64_t first, int64_t end) {
-    sample_ = sample, first_ = first, count = int(lesser<int64_t>(kBlockPixels, end - first));
+  void select(const Block& block) {
+    sample_ = block.sample, first_ = block.first, ahead_ = block.ahead, count = block.count;
   }
   int count = 0;
 
@@ -59,7 +59,7 @@ class PixelRows {
       const V factor = scale ? load(scale + i) : splat<T>(1);
       if (c >= in.channels) return args_.counts && c == in.channels ? factor : V{};
       const T* const from = in.at<T>(sample_, c, first_ + i);
-      __builtin_prefetch(from + 2 * kBlockPixels);
+      __builtin_prefetch(from + ahead_);
       return factor == 0 ? V{} : factor * load(from);
     };
     for (int64_t c = 0; c < width_; c += pitch_ == 4 ? 4 : kLanes<T>) {
@@ -105,11 +105,11 @@ class PixelRows {
     const auto put = [&](int64_t c, int i, V value) __attribute__((always_inline)) {
       if (c >= out.channels) return;
       T* const to = out.at<T>(sample_, c, first_ + i);
-      __builtin_prefetch(to + 2 * kBlockPixels, 1);
+      __builtin_prefetch(to + ahead_, 1);
       value *= load(factors + i);
       if (base.data) {
         const T* const from = base.at<T>(sample_, c, first_ + i);
-        __builtin_prefetch(from + 2 * kBlockPixels);
+        __builtin_prefetch(from + ahead_);
         value += load(from);
       }
       store(to, value);
@@ -186,34 +186,29 @@ class PixelRows {
 
   // Takes each row to the exponentials of its values less the largest, and gives 1 / their sum.
   __attribute__((noinline)) void exponentiate(T* inverse_sums) {
-    using Piece = typename VectorOf<T, 16>::type;
-    const int64_t pieces = width_ * sizeof(T) / sizeof(Piece), channels = args_.values.channels;
-    for (int64_t c = channels; c < width_; ++c) {
+    for (int64_t c = args_.values.channels; c < width_; ++c) {
       for (int i = 0; i < count; ++i) row(i)[c] = -std::numeric_limits<T>::infinity();
     }
-    const auto fold_rows = [&](T* results, auto combine) __attribute__((always_inline)) {
-      for (int i = 0; i < count; ++i) {
-        Piece folded = *pieces_at<Piece>(row(i));
-        for (int64_t k = 1; k < pieces; ++k) folded = combine(folded, pieces_at<Piece>(row(i))[k]);
-        results[i] = fold_lanes<T, 16>(folded, combine);
-      }
-    };
-    T largest[kBlockPixels];
+    V largest[kBlockPixels / kLanes<T>];
     fold_rows(largest, [](auto a, auto b) { return greater(a, b); });
-    if (pitch_ < kLanes<T>) {
-      for (int i = 0; i < 4 * count; ++i) rows_[i] -= largest[i / 4];
-      for (int i = 0; i < 4 * count; i += kLanes<T>) {
-        store(row(0) + i, exp2_accurate<T>(load(row(0) + i) * T(kLog2E)));
+    const T* const tops = reinterpret_cast<const T*>(largest);
+    T* const rows = row(0);
+    const int64_t pitch = pitch_, n = count;
+    if (pitch < kLanes<T>) {
+      for (int i = 0; i < 4 * n; ++i) rows[i] -= tops[i / 4];
+      for (int i = 0; i < 4 * n; i += kLanes<T>) {
+        store(rows + i, exp2_accurate<T>(load(rows + i) * T(kLog2E)));
       }
     } else {
-      for (int64_t c = 0; c < width_; c += kLanes<T>) {
-        for (int i = 0; i < count; ++i) {
-          store(row(i) + c, exp2_accurate<T>((load(row(i) + c) - largest[i]) * T(kLog2E)));
+      for (T* column = rows; column < rows + width_; column += kLanes<T>) {
+        for (int i = 0; i < n; ++i) {
+          V& v = *pieces_at<V>(column + i * pitch);
+          v = exp2_accurate<T>((v - tops[i]) * T(kLog2E));
         }
       }
     }
-    fold_rows(inverse_sums, [](auto a, auto b) { return a + b; });
-    for (int i = 0; i < count; ++i) inverse_sums[i] = 1 / inverse_sums[i];
+    fold_rows(largest, [](auto a, auto b) { return a + b; });
+    for (int i = 0; i < kBlockPixels; ++i) inverse_sums[i] = 1 / tops[i];
   }
 
   // The product of row i with a row of a table.
@@ -240,6 +235,33 @@ class PixelRows {
     return all ? all + sample_ * args_.mesh.pixels + first_ : nullptr;
   }
 
+  // Combines the columns of each row. A square of pieces is folded together, which takes two
+  // shuffles a row.
+  template <class Combine>
+  REGDEEP_INLINE void fold_rows(V* results, Combine combine) const {
+    each_strip<T>(width_, [&](auto piece, auto pieces, int64_t column) {
+      using Piece = decltype(piece);
+      constexpr int kPieces = decltype(pieces)::value, kEach = sizeof(Piece) / sizeof(T);
+      constexpr auto lanes = std::make_integer_sequence<int, kEach>();
+      for (int first = 0; first < kBlockPixels; first += kEach) {
+        Piece folded[kEach];
+        REGDEEP_UNROLL for (int i = 0; i < kEach; ++i) {
+          const Piece* const own = pieces_at<Piece>(row(first + i) + column);
+          folded[i] = own[0];
+          REGDEEP_UNROLL for (int k = 1; k < kPieces; ++k) folded[i] = combine(folded[i], own[k]);
+        }
+        REGDEEP_UNROLL for (int round = 1; round <= __builtin_ctz(kEach); ++round) {
+          REGDEEP_UNROLL for (int i = 0; i < kEach >> round; ++i) {
+            const Piece a = folded[i], b = folded[i + (kEach >> round)];
+            folded[i] = combine(zip<0>(a, b, lanes), zip<1>(a, b, lanes));
+          }
+        }
+        Piece& result = pieces_at<Piece>(results)[first / kEach];
+        result = column ? combine(result, folded[0]) : folded[0];
+      }
+    });
+  }
+
   // Two perfect shuffles interleave four planes, and log2(kLanes) part them again.
   static REGDEEP_INLINE void shuffle_four(V* four, int rounds) {
     constexpr auto lanes = std::make_integer_sequence<int, kLanes<T>>();
@@ -253,7 +275,7 @@ class PixelRows {
   const Transfer& args_;
   const int64_t width_, pitch_;
   Zeros<T> rows_;
-  int64_t sample_ = 0, first_ = 0;
+  int64_t sample_ = 0, first_ = 0, ahead_ = 0;
 };
 
 }  // namespace regdeep::REGDEEP_ISA

@@ -159,8 +159,8 @@ class Mesh:
     def _build(self, layout: _KeyLayout, vertex_bytes: int, tilts: bool) -> None:
         (samples, _, pixels), dims = self.features.guide.shape, len(layout.low)
         points, words = samples * pixels, layout.word[-1] + 1
-        block = 1 if self.backend.is_cuda else _C.block_pixels
-        corners = samples * -(-pixels // block) * block * (dims + 1)
+        chunks, padded = _C.lattice_chunks(self.features.size[-1], pixels)
+        corners = (points if self.backend.is_cuda else samples * padded) * (dims + 1)
         corner_bytes = 13 + self.features.guide.element_size()
         if corners > self._most(corner_bytes, 0):
             raise _too_large(f"lattice of {points:,} pixels in {dims} dimensions")
@@ -186,7 +186,7 @@ class Mesh:
 
         arrays = arrays._replace(
             corners=self._new(corners, dtype=torch.int32),
-            firsts=self._new(samples * -(-pixels // _C.chunk_pixels) + 1, dtype=torch.int64),
+            firsts=self._new(samples * chunks + 1, dtype=torch.int64),
         )
         vertex_bytes += 8 * (dims + 1) + (56 if words == 1 else 104)
         most = self._most(vertex_bytes, corners * corner_bytes)
