@@ -213,7 +213,7 @@ def rows(machine: Machine) -> dict[str, Callable[[], Case]]:
         "bilateral-cifar": lambda: forward(m, (256, 32, 32), 4, "square", 15),
         "bilateral-cifar-disc": lambda: forward(m, (256, 32, 32), 4, "disc", 10),
         "bilateral-224-disc": lambda: forward(m, (16, 224, 224), 4, "disc", 4),
-        "bilateral-1080-disc": lambda: forward(m, (1, 1080, 1920), 1, "disc", 1.5),
+        "bilateral-1080-disc": lambda: forward(m, (1, 1080, 1920), 1, "disc", 2),
         "bilateral-rgb": lambda: photograph(m, "l1", torch.float32),
         "bilateral-rgb-uint8": lambda: photograph(m, "l1", torch.uint8),
         "bilateral-grey-uint8": lambda: photograph(m, "channel", torch.uint8),

@@ -32,6 +32,11 @@ def backward(machine: Machine, count: int) -> Run:
     return lambda: torch.autograd.grad(ops.bilateral_filter(x).sum(), x)
 
 
+def any_sigma(machine: Machine, count: int) -> Run:
+    x = machine.images(1, count, 1024).requires_grad_()
+    return lambda: torch.autograd.grad(ops.fast_bilateral_filter(x).sum(), x)
+
+
 def gibbs(machine: Machine, count: int) -> Run:
     model = rbm.RBM(784, 500).fit(machine.digits, 1, progress=False)
     x = _digits(machine, count)
@@ -66,6 +71,7 @@ def mod_fit(machine: Machine, count: int) -> Run:
 WORK: dict[str, tuple[Callable[[Machine, int], Run], int, str]] = {
     "Scale space": (scale_space, 256, "images"),
     "Filter and backward": (backward, 512, "rows of pixels"),
+    "Lattice and backward": (any_sigma, 512, "rows of pixels"),
     "Gibbs chain": (gibbs, 1000, "chains"),
     "RBM.fit": (rbm_fit, 6000, "samples"),
     "AdamW.step": (step, 50, "tensors"),

@@ -81,7 +81,7 @@ def bilateral_backward(
     padded_guide: Tensor | None,
     grad_input: Tensor,
     grad_guide: Tensor | None,
-    sigma_sums: Tensor,
+    sigma_sums: Tensor | None,
 ) -> None: ...
 def joint_forward(
     backend: _Backend, /, *, mean: Tensor, total: Tensor, **inputs: Tensor | int

@@ -37,6 +37,18 @@ def _bilateral(guided: bool = False, **options: Any) -> Check:
     return check
 
 
+def _guided(name: str, *args: Any, guides: int = 3, **options: Any) -> Check:
+    def check(kernels: Any, x: Tensor) -> Any:
+        both = x.view(1, 6, 5, 37).requires_grad_()
+        images = {"image" if "crf" in name else "guide": both[:, 3 : 3 + guides]}
+        if name.endswith("filter"):
+            images["mask"] = both[:, 0] > 0.2
+        result = getattr(kernels, name)(both[:, :3], *args, **images, **options)
+        return result, torch.autograd.grad(result.square().mean(), both)
+
+    return check
+
+
 def _wide_chain(kernels: Any, x: Tensor) -> Any:
     """Too wide for one launch, so a GPU takes the tensor cores."""
     weight, bias, _ = _model(x.repeat(1, 100))
@@ -87,6 +99,10 @@ CHECKS: dict[str, Check] = {
     "bilateral": _bilateral(),
     "bilateral-rgb": _bilateral(distance="l1", window="disc"),
     "bilateral-guided": _bilateral(guided=True),
+    "bilateral-masked": _guided("bilateral_filter", 2, 0.3, distance="l2"),
+    "lattice": _guided("fast_bilateral_filter", 0.3, 4.0),
+    "grid": _guided("fast_bilateral_filter", 0.3, 4.0, guides=1, method="grid"),
+    "crf": _guided("dense_crf", iterations=2, sigma_range=0.3, weight=1.0),
     "sgd": _step("SGD", 0.1, 0.9),
     "adamw": _step("AdamW", 0.1),
     "draw-gaussian": lambda k, x: k.draw_units(x, "gaussian", **_seeded()),

@@ -119,8 +119,8 @@ struct BilateralBackward {
   Image drift;                       // scaled . shift, one channel a plane
   Image padded_input, padded_guide;  // scratch: the gradients, with those of the border
   Image grad_input, grad_guide;
-  // (planes, partials, 4): over the pairs of pixels, the sums of rate * weight times u^2, dz^2,
-  // dy^2 and dx^2.
+  // Null, or (planes, partials, 4): over the pairs of pixels, the sums of rate * weight times u^2,
+  // dz^2, dy^2 and dx^2.
   double* sigma_sums;
 };
 

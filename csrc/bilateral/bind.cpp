@@ -81,6 +81,7 @@ void forward(Call& call) {
   args.keep = uint32_t(call.integer("keep"));
   const Tensor output = call.tensor("output");
   args.output = window.image(output);
+  if (!call.on_gpu()) prefer_huge_pages(output);
   args.slot_stride = output.given() ? output.stride[0] : 0;
   args.carry = window.image(call.tensor("carry"));
   args.shift = window.image(call.tensor("shift"));

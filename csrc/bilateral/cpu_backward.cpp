@@ -15,7 +15,7 @@ struct Sweep {
   // units.
   Vec<T> slope, pull;
   int64_t channels, guides;
-  bool l1;
+  bool l1, of_sigmas;
   Vec<T> sigma_sums[4];
 };
 
@@ -29,8 +29,8 @@ struct Pairs {
   Sweep<T>& sweep;
   const V slope, pull;
   const int64_t any_channels, any_guides;
-  const bool l1;
-  V sigma_sums[4] = {};
+  const bool l1, of_sigmas;
+  V sigma_sums[4] = {}, mine[kBlock][kChannels ? kChannels : 1] = {};
 
   REGDEEP_INLINE Pairs(V* own, Sweep<T>& s)
       : own(own),
@@ -39,19 +39,20 @@ struct Pairs {
         pull(s.pull),
         any_channels(s.channels),
         any_guides(s.guides),
-        l1(kChannels != 1 && s.l1) {}
+        l1(kChannels != 1 && s.l1),
+        of_sigmas(s.of_sigmas) {}
   int64_t channels() const { return kChannels ? kChannels : any_channels; }
   int64_t guides() const { return kChannels ? 0 : any_guides; }
   int64_t fields() const { return 3 * channels() + 1 + 2 * guides(); }
 
-  REGDEEP_INLINE void add(V* partners, V log_space, int dz, int dy, int dx) {
+  REGDEEP_INLINE void add(V* partners, const Tap<T>& tap) {
     const int64_t n = channels(), step = fields(), scaled = n, gradient = 2 * n, drift = 3 * n;
     const int64_t guide = guides() ? drift + 1 : 0, count = guides() ? guides() : n;
     const V far = splat<T>(kFar);
     V squares[kBlock], weights[kBlock], total = {};
     squared_distances<T, kBlock>(own + guide, partners + guide, step, count, slope, l1, squares);
     REGDEEP_UNROLL for (int i = 0; i < kBlock; ++i) weights[i] =
-        exp2_fast<T>(log_space - squares[i]);
+        exp2_fast<T>(tap.log_space - squares[i]);
 
     REGDEEP_UNROLL for (int i = 0; i < kBlock; ++i) {
       V *p = own + i * step, *q = partners + i * step;
@@ -59,8 +60,7 @@ struct Pairs {
       V rate = -p[drift] - q[drift], length = {};
       for (int64_t c = 0; c < n; ++c) rate += (q[c] - p[c]) * (p[scaled + c] - q[scaled + c]);
       rate *= weight;
-      total += rate;
-      sigma_sums[0] += rate * lesser(squares[i], far * far);
+      if (of_sigmas) total += rate, sigma_sums[0] += rate * lesser(squares[i], far * far);
 
       if (l1) {
         for (int64_t k = 0; k < count; ++k) length += magnitude<T>(q[guide + k] - p[guide + k]);
@@ -77,8 +77,9 @@ struct Pairs {
       };
       for (int64_t c = 0; c < n; ++c) {
         const V drawn = guides() ? V{} : force(c), to_p = q[scaled + c], to_q = p[scaled + c];
-        p[gradient + c] += weight * to_p + drawn;
-        q[gradient + c] += weight * to_q - drawn;
+        const V theirs = q[gradient + c];
+        (kChannels ? mine[i][c] : p[gradient + c]) += weight * to_p + drawn;
+        q[gradient + c] = theirs + (weight * to_q - drawn);
       }
       for (int64_t k = 0; k < guides(); ++k) {
         const V drawn = force(k);
@@ -86,13 +87,16 @@ struct Pairs {
         q[guide + count + k] -= drawn;
       }
     }
-    sigma_sums[1] += total * T(dz * dz);
-    sigma_sums[2] += total * T(dy * dy);
-    sigma_sums[3] += total * T(dx * dx);
+    if (!of_sigmas) return;
+    REGDEEP_UNROLL for (int axis = 0; axis < 3; ++axis) sigma_sums[1 + axis] +=
+        total * tap.squares[axis];
   }
 
   // A pair counts toward the sigmas in the one tile that holds its first pixel.
   REGDEEP_INLINE void finish(bool inside) {
+    REGDEEP_UNROLL for (int i = 0; i < kBlock; ++i) {
+      for (int c = 0; c < kChannels; ++c) own[i * fields() + 2 * kChannels + c] += mine[i][c];
+    }
     if (!inside) return;
     REGDEEP_UNROLL for (int k = 0; k < 4; ++k) sweep.sigma_sums[k] += sigma_sums[k];
   }
@@ -120,6 +124,7 @@ void differentiate_tile(const BilateralBackward& args, Tile<T>& tile, const Half
                     n,
                     f.guides,
                     f.l1,
+                    args.sigma_sums != nullptr,
                     {}};
   if (f.guides || (n != 1 && n != 3)) {
     window.template sweep<Pairs<T, 0>>(sweep);
@@ -131,7 +136,7 @@ void differentiate_tile(const BilateralBackward& args, Tile<T>& tile, const Half
 
   tile.store(args.padded_input, 0, n, 2 * n, splat<T>(1));
   tile.store(args.padded_guide, 0, f.guides, guide_gradient, splat<T>(1));
-  for (int l = 0; l < tile.used; ++l) {
+  for (int l = 0; args.sigma_sums && l < tile.used; ++l) {
     for (int k = 0; k < 4; ++k) {
       args.sigma_sums[4 * (first_tile + l) + k] = double(sweep.sigma_sums[k][l]) / unit[l];
     }

@@ -36,10 +36,10 @@ struct FixedPairs {
   }
   static constexpr int64_t fields() { return kFields; }
 
-  REGDEEP_INLINE void add(V* partners, V log_space, int, int, int) {
+  REGDEEP_INLINE void add(V* partners, const Tap<T>& tap) {
     V difference[kBlock][kChannels], weight[kBlock];
     REGDEEP_UNROLL for (int i = 0; i < kBlock; ++i) {
-      V exponent = log_space, length = {};
+      V exponent = tap.log_space, length = {};
       REGDEEP_UNROLL for (int c = 0; c < kChannels; ++c) {
         const V d = difference[i][c] = partners[i * kFields + c] - mine[i][c];
         if constexpr (kL1) {
@@ -81,7 +81,7 @@ struct AnyPairs {
   REGDEEP_INLINE AnyPairs(V* own, const Weights<T>& weights) : own(own), weights(weights) {}
   int64_t fields() const { return 2 * weights.channels + 1 + weights.guides; }
 
-  REGDEEP_INLINE void add(V* partners, V log_space, int, int, int) {
+  REGDEEP_INLINE void add(V* partners, const Tap<T>& tap) {
     const int64_t channels = weights.channels, step = fields();
     const int64_t first = weights.guides ? 2 * channels + 1 : 0;
     V weight[kBlock];
@@ -89,7 +89,7 @@ struct AnyPairs {
                                  weights.guides ? weights.guides : channels, weights.slope,
                                  weights.l1, weight);
     REGDEEP_UNROLL for (int i = 0; i < kBlock; ++i) {
-      weight[i] = exp2_fast<T>(log_space - weight[i]);
+      weight[i] = exp2_fast<T>(tap.log_space - weight[i]);
       own[i * step + 2 * channels] += weight[i];
       partners[i * step + 2 * channels] += weight[i];
     }
@@ -130,10 +130,8 @@ void filter_tile(const BilateralForward& args, Tile<T>& tile, const HalfWindow<T
   int64_t slot = 0;
   for (int iteration = 0; iteration < args.iterations; ++iteration) {
     if (iteration > 0) tile.renew_border(channels);
-    for (int64_t k = channels; k <= total; ++k) {
-      const V start = splat<T>(k == total);
-      tile.each_cell([=](V* cell) { cell[k] = start; });
-    }
+    tile.each_cell([=](V* cell) { cell[channels] = V{}, cell[total] = splat<T>(1); });
+    for (int64_t k = channels + 1; k < total; ++k) tile.each_cell([=](V* cell) { cell[k] = V{}; });
     sweep(window, weights);
 
     for (int64_t c = 0; c < channels; ++c) {

@@ -80,6 +80,7 @@ __global__ void __launch_bounds__(kBlockThreads, kMinBlocks<T, kChannels>)
     }
   }
 
+  if (!args.sigma_sums) return;
 #pragma unroll
   for (int k = 0; k < 4; ++k) {
     const T sum = warp_sum(sigma_sums[k]);

@@ -146,15 +146,17 @@ class Tile {
   void renew_border(int64_t count) {
     for (int64_t z = -tiling.halo[0]; z < tiling.size[0] + tiling.halo[0]; ++z) {
       for (int64_t y = -tiling.halo[1]; y < tiling.size[1] + tiling.halo[1]; ++y) {
-        const int64_t sz = filter.source(0, z), sy = filter.source(1, y);
+        const int64_t sz = filter.source(0, z), sy = filter.source(1, y), step = fields;
+        V *const to = cell(z, y, 0), *const from =
+                                         cell(greater<int64_t>(sz, 0), greater<int64_t>(sy, 0), 0);
         for (int64_t x = -tiling.halo[2]; x < tiling.size[2] + tiling.halo[2]; ++x) {
           if (x == 0 && sz == z && sy == y && z >= 0 && y >= 0) {
             x = filter.size[2] - 1;
             continue;
           }
-          const int64_t sx = filter.source(2, x);
+          const int64_t sx = columns_[x + tiling.halo[2]];
           const bool zero = sz < 0 || sy < 0 || sx < 0;
-          for (int64_t c = 0; c < count; ++c) cell(z, y, x)[c] = zero ? V{} : cell(sz, sy, sx)[c];
+          for (int64_t c = 0; c < count; ++c) to[x * step + c] = zero ? V{} : from[sx * step + c];
         }
       }
     }

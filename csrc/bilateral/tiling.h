@@ -1,6 +1,9 @@
 // How the CPU cuts planes into tiles.
 #pragma once
 
+#include <unistd.h>
+
+#include <algorithm>
 #include <cmath>
 
 #include "bilateral/args.h"
@@ -38,8 +41,12 @@ inline Tiling whole_planes(const Filter& f, bool with_border) {
   return t;
 }
 
-// About the size of a core's L2 cache.
-constexpr int64_t kTileBytes = 1 << 20;
+// A core's L2 cache, within what is usual. Some systems report 0.
+inline int64_t tile_bytes() {
+  static const int64_t bytes =
+      std::clamp<int64_t>(sysconf(_SC_LEVEL2_CACHE_SIZE), 1 << 19, 1 << 20);
+  return bytes;
+}
 
 // Cuts the longest side ever shorter, and keeps the tiling whose busiest thread has least to do:
 // large tiles waste less on halos, and small ones fill the lanes and the threads.
@@ -59,7 +66,7 @@ inline Tiling choose_tiling(const Filter& f, bool with_border, int64_t fields, i
         longest_length = length;
       }
     }
-    const double overflow = double(t.cells()) * fields * kVectorBytes / kTileBytes;
+    const double overflow = double(t.cells()) * fields * kVectorBytes / tile_bytes();
     const double cost = work * ceil_div(f.planes() * t.per_plane(), lanes * threads) *
                         std::pow(greater(overflow, 1.0), 0.25);
     if (cost < least) {

@@ -6,6 +6,13 @@
 
 namespace regdeep::REGDEEP_ISA {
 
+template <class T>
+struct Tap {
+  Vec<T> log_space;  // log2 of the spatial weight
+  int64_t offset;
+  T squares[3];  // dz^2, dy^2, dx^2
+};
+
 // w(p,q) = w(q,p), so each weight is computed once and added to both pixels. This holds the half of
 // the window that follows its centre in raster order.
 template <class T>
@@ -13,36 +20,39 @@ class HalfWindow {
  public:
   using V = Vec<T>;
 
-  HalfWindow(const Tile<T>& tile, Tasks& tasks)
-      : tile_(tile),
-        tasks_(tasks),
-        longest_(*std::max_element(tile.filter.radius, tile.filter.radius + 3)),
-        logs_(3 * (2 * longest_ + 1) * kLanes<T>) {
+  HalfWindow(const Tile<T>& tile, Tasks& tasks) : tile_(tile), tasks_(tasks) {
     const Filter& f = tile.filter;
     for (int dz = 0; dz <= f.radius[0]; ++dz) {
       for (int dy = dz ? -f.radius[1] : 0; dy <= f.radius[1]; ++dy) {
         const int last = f.reach(dz, dy), first = dz || dy ? -last : 1;
         if (last < 0 || first > last) continue;
-        rows_.push_back({dz, dy, first, last, dz * tile.slice_step + dy * tile.row_step});
-        taps_ += last + 1 - first;
+        const int64_t offset = dz * tile.slice_step + dy * tile.row_step;
+        rows_.push_back({dz, dy, first, last, int64_t(taps_.size()) - first});
+        for (int dx = first; dx <= last; ++dx) {
+          taps_.push_back({V{}, offset + dx * tile.fields, {T(dz * dz), T(dy * dy), T(dx * dx)}});
+        }
       }
     }
   }
 
   // Takes the spatial sigmas of the tile's current lanes.
   void select() {
+    V slopes[3] = {};
     for (int axis = 0; axis < 3; ++axis) {
-      V slope;
       for (int l = 0; l < kLanes<T>; ++l) {
-        slope[l] = tile_.filter.template slope<T>(tile_.lanes[l].sample, 1 + axis);
+        slopes[axis][l] = tile_.filter.template slope<T>(tile_.lanes[l].sample, 1 + axis);
       }
-      const int r = tile_.filter.radius[axis];
-      for (int d = -r; d <= r; ++d) logs(axis)[d] = slope * slope * T(-d * d);
+    }
+    for (Tap<T>& tap : taps_) {
+      tap.log_space = V{};
+      for (int axis = 0; axis < 3; ++axis) {
+        tap.log_space -= slopes[axis] * slopes[axis] * tap.squares[axis];
+      }
     }
   }
 
   // For each block of Pairs::kBlock cells along x, makes a Pairs from the block and `shared`, and
-  // calls its add(partners, log2 of the spatial weight, dz, dy, dx) for each offset, then its
+  // calls its add(partners, tap) for each tap, then its
   // finish(whether the block is in the tile). A block of the halo gets only the offsets that reach
   // into the tile. The order in which a pixel gets its terms is the same under every tiling.
   template <class Pairs, class Shared>
@@ -50,28 +60,29 @@ class HalfWindow {
     constexpr int kBlock = Pairs::kBlock;
     const Tiling& t = tile_.tiling;
     const int64_t depth = t.size[0], height = t.size[1], width = t.size[2];
-    const V *log_z = logs(0), *log_y = logs(1), *log_x = logs(2);
+    const Tap<T>* const taps = taps_.data();
+    const int64_t count = taps_.size();
     const Row *first_row = rows_.data(), *end_row = first_row + rows_.size();
     for (int64_t z = -t.halo[0]; z < depth; ++z) {
       for (int64_t y = -t.halo[1]; y < height + (t.halo[0] ? t.halo[1] : 0); ++y) {
-        if ((unchecked_ += taps_ * t.span(2)) > 1 << 20) unchecked_ = 0, tasks_.check();
+        if ((unchecked_ += count * t.span(2)) > 1 << 20) unchecked_ = 0, tasks_.check();
         for (int64_t x = -t.halo[2]; x < width + t.halo[2]; x += kBlock) {
           const bool inside = z >= 0 && y >= 0 && y < height && x >= 0 && x < width;
           V* const own = tile_.cell(z, y, x);
           Pairs pairs(own, shared);
-          for (const Row* row = first_row; row < end_row; ++row) {
-            int64_t first = row->first, last = row->last;
-            if (!inside) {
-              if (uint64_t(z + row->dz) >= uint64_t(depth)) continue;
-              if (uint64_t(y + row->dy) >= uint64_t(height)) continue;
-              first = greater(first, 1 - kBlock - x);
-              last = lesser(last, width - 1 - x);
+          // Inside, the taps are one run.
+          const Tap<T>*tap = taps, *end = inside ? taps + count : taps;
+          for (const Row* row = inside ? end_row : first_row;; ++row) {
+            for (; tap < end; ++tap) pairs.add(own + tap->offset, *tap);
+            while (row < end_row && (uint64_t(z + row->dz) >= uint64_t(depth) ||
+                                     uint64_t(y + row->dy) >= uint64_t(height))) {
+              ++row;
             }
-            const V log_row = log_z[row->dz] + log_y[row->dy];
-            for (int64_t dx = first; dx <= last; ++dx) {
-              pairs.add(own + row->offset + dx * pairs.fields(), log_row + log_x[dx], row->dz,
-                        row->dy, int(dx));
-            }
+            if (row == end_row) break;
+            const int64_t first = greater<int64_t>(row->first, 1 - kBlock - x);
+            const int64_t last = lesser<int64_t>(row->last, width - 1 - x);
+            if (first > last) continue;
+            tap = taps + (row->middle + first), end = taps + (row->middle + last + 1);
           }
           pairs.finish(inside);
         }
@@ -82,17 +93,13 @@ class HalfWindow {
  private:
   struct Row {
     int dz, dy, first, last;
-    int64_t offset;
+    int64_t middle;  // the number of its tap at dx = 0
   };
-
-  V* logs(int axis) const { return logs_.vectors() + axis * (2 * longest_ + 1) + longest_; }
 
   const Tile<T>& tile_;
   Tasks& tasks_;
-  int64_t taps_ = 0;
   mutable int64_t unchecked_ = 0;  // pairs since the last look for Ctrl-C
-  const int longest_;
-  Scratch<T> logs_;
+  std::vector<Tap<T>> taps_;
   std::vector<Row> rows_;
 };
 

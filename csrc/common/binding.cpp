@@ -1,5 +1,7 @@
 #include "common/binding.h"
 
+#include <sys/mman.h>
+
 namespace regdeep {
 
 Fields::Fields(py::handle source) {
@@ -76,6 +78,18 @@ void define(py::module_& module, const char* name, void (*function)(Call&)) {
     function(call);
     return call.result;
   });
+}
+
+void prefer_huge_pages(const Tensor& result) {
+  constexpr std::uintptr_t kPage = 2 << 20;
+  const int size = result.dtype == DType::kFloat64   ? 8
+                   : result.dtype == DType::kFloat32 ? 4
+                   : result.dtype == DType::kUInt8   ? 1
+                                                     : 2;
+  const auto first = reinterpret_cast<std::uintptr_t>(result.data);
+  const std::uintptr_t begin = round_up(first, kPage),
+                       end = (first + result.numel() * size) / kPage * kPage;
+  if (begin + kPage < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
 }
 
 void bind_screen(py::module_& module) {

@@ -70,6 +70,10 @@ class Call : public Fields {
 
 void define(py::module_& module, const char* name, void (*function)(Call&));
 
+// For a dense result in host memory, before it is first written. As NumPy does for its arrays, this
+// asks for 2 MB pages: faulting in small ones can take as long as a filter.
+void prefer_huge_pages(const Tensor& result);
+
 void find_torch();
 void bind_bilateral(py::module_& module);
 void bind_gibbs(py::module_& module);

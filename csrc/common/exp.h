@@ -42,8 +42,8 @@ REGDEEP_INLINE Vec<T> exp2_accurate(Vec<T> t) {
   return exp2_series<T>(t) * power;
 }
 
-// 2^t for t <= 0. In float it is a minimax polynomial of degree 4, exact at 0 and within 3e-6
-// relative elsewhere; a weighted mean inherits that error only times its values' spread.
+// 2^t for t <= 0. In float it is a minimax polynomial of degree 4, within 3e-6 relative; a
+// weighted mean inherits that error only times its values' spread.
 template <class T>
 REGDEEP_INLINE Vec<T> exp2_fast(Vec<T> t) {
   if constexpr (sizeof(T) == 8) {
@@ -53,6 +53,17 @@ REGDEEP_INLINE Vec<T> exp2_fast(Vec<T> t) {
     const Vec<T> f = _mm512_reduce_ps(t, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
     const Vec<T> p = (((0.01342678f * f + 0.05224232f) * f + 0.24128028f) * f + 0.69304484f) * f;
     return _mm512_maskz_scalef_ps(0xffff, p + 1.f, t);
+#elif defined(__AVX2__)
+    // In g = kScale * (t - round(t)) + 0.4569 the polynomial is monic and has no cubic term, so it
+    // takes three operations. That constant is what kOffset has over kScale * kRounder, which a
+    // fused multiply-add keeps. kRounder is as in split_exponent, plus a multiple of 512.
+    constexpr float kScale = 0.31277293f, kRounder = 13979263, kOffset = 4372335.5f;
+    t = greater(t, splat(-127.f));
+    const Vec<T> rounded = t + kRounder, scale = splat(kScale);
+    const Vec<T> g = _mm256_fmadd_ps(t, scale, _mm256_fnmadd_ps(rounded, scale, splat(kOffset)));
+    const Vec<T> square = g * g + 0.601690792f;
+    return (square * square + (g * 0.734954513f + 0.00740613924f)) *
+           bit_cast<Vec<T>>(bit_cast<Vec<uint32_t>>(rounded) << 23);
 #else
     const Vec<T> power = split_exponent<T>(t);
     const Vec<T> p = (((0.00958286f * t + 0.05590646f) * t + 0.24024099f) * t + 0.69312419f) * t;

@@ -54,6 +54,21 @@ REGDEEP_INLINE Vec<T> magnitude(Vec<T> v) {
   return bit_cast<Vec<T>>(bit_cast<Vec<Word<T>>>(v) & (~Word<T>(0) >> 1));
 }
 
+// Beside a constant, GCC makes a comparison and a blend of the general forms.
+using regdeep::greater;
+using regdeep::lesser;
+#if defined(__AVX512F__)
+REGDEEP_INLINE Vec<float> lesser(Vec<float> a, Vec<float> b) {
+  return _mm512_maskz_min_ps(0xffff, b, a);
+}
+REGDEEP_INLINE Vec<float> greater(Vec<float> a, Vec<float> b) {
+  return _mm512_maskz_max_ps(0xffff, b, a);
+}
+#elif defined(__AVX2__)
+REGDEEP_INLINE Vec<float> lesser(Vec<float> a, Vec<float> b) { return _mm256_min_ps(b, a); }
+REGDEEP_INLINE Vec<float> greater(Vec<float> a, Vec<float> b) { return _mm256_max_ps(b, a); }
+#endif
+
 // Interleaves the lower (kHalf = 0) or upper halves of a and b.
 template <int kHalf, class V, int... kLane>
 REGDEEP_INLINE V zip(V a, V b, std::integer_sequence<int, kLane...>) {

@@ -18,6 +18,7 @@ struct VectorLanes {
   }
   static REGDEEP_INLINE V exp2(V t) { return exp2_fast<T>(t); }
   static REGDEEP_INLINE V magnitude(V v) { return REGDEEP_ISA::magnitude<T>(v); }
+  static REGDEEP_INLINE V least(V a, V b) { return lesser(a, b); }
   template <class Mask>
   static REGDEEP_INLINE bool any(Mask mask) {
     return lane_sum<T>(mask ? splat<T>(1) : V{}) > 0;

@@ -16,6 +16,7 @@ struct OneLane {
   static REGDEEP_DEVICE void store(T* to, T value) { *to = value; }
   static REGDEEP_DEVICE T exp2(T t) { return power_of_two(t); }
   static REGDEEP_DEVICE T magnitude(T value) { return std::abs(value); }
+  static REGDEEP_DEVICE T least(T a, T b) { return lesser(a, b); }
   static REGDEEP_DEVICE bool any(bool flag) { return flag; }
 };
 

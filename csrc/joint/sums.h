@@ -1,6 +1,6 @@
 // The sums over one window, for a vector of cells on the CPU and for one cell on a GPU. `Lanes`
-// gives the types T and V, and load, store, exp2, magnitude and any. Every cell gathers its own
-// sums.
+// gives the types T and V, and load, store, exp2, magnitude, least and any. Every cell gathers its
+// own sums.
 #pragma once
 
 #include "joint/args.h"
@@ -56,7 +56,7 @@ struct JointPlane {
       near += move(tap, 0) * Lanes::load(lean) + move(tap, 1) * Lanes::load(lean + step);
       if (a.axes == 3) near += move(tap, 2) * Lanes::load(lean + 2 * step);
     }
-    return near - Lanes::load(target(a.seeing) + p) * lesser(square, V{} + kFarthest);
+    return near - Lanes::load(target(a.seeing) + p) * Lanes::least(square, V{} + kFarthest);
   }
 };
 
@@ -80,7 +80,7 @@ REGDEEP_DEVICE void joint_mean(const Joint& a, Lanes lanes, int64_t n, int64_t k
     total = V{};
     for (int64_t tap = 0; tap < a.taps; ++tap) {
       const int64_t q = p + a.offsets[tap];
-      const V weight = Lanes::exp2(lesser(plane.exponent(tap, p, q, unused) - top, V{}));
+      const V weight = Lanes::exp2(Lanes::least(plane.exponent(tap, p, q, unused) - top, V{}));
       total += weight;
       REGDEEP_UNROLL for (int c = 0; c < kGroup; ++c) {
         sums[c] += weight * (Lanes::load(values[c] + q) - middle[c]);
@@ -121,7 +121,7 @@ REGDEEP_DEVICE void joint_gradient(const Joint& a, Lanes lanes, int64_t n, int64
         const int64_t p = kOfSource ? own - a.offsets[tap] : own, q = p + a.offsets[tap];
         V length = {};
         const V exponent = plane.exponent(tap, p, q, length) - Lanes::load(plane.target(a.top) + p);
-        const V weight = Lanes::exp2(lesser(exponent, V{}));
+        const V weight = Lanes::exp2(Lanes::least(exponent, V{}));
         REGDEEP_UNROLL for (int i = 0; i < kGroup; ++i) {
           if (!kOfSource || first + i >= a.channels) continue;
           others[i] += weight * Lanes::load(plane.target(a.scaled, a.channels, first + i) + p);

@@ -122,6 +122,7 @@ void bind_lattice(py::module_& module) {
     args.mesh = args.kernels[0].mesh;
     args.values = read_planes(call.tensor("logits"));
     args.result = read_planes(call.tensor("result"));
+    prefer_huge_pages(call.tensor("result"));
     args.width = call.integer("width");
     call.run(&Kernels::field_step, args);
   });

@@ -90,6 +90,10 @@ void blur_lattice(const Blur& args, Tasks& tasks, int axis, const T* from, T* to
         return pieces_at<Piece>(table + v * width + column);
       };
       for (int64_t v = begin; v < end; ++v) {
+        const int64_t ahead = 2 * lesser(v + 8, end - 1);
+        for (int k = 0; kPieces > 1 && k < 4; ++k) {
+          __builtin_prefetch(row(from, pairs[ahead + k / 2]) + k % 2 * (kPieces - 1));
+        }
         const Piece *a = row(from, pairs[2 * v]), *b = row(from, pairs[2 * v + 1]);
         REGDEEP_UNROLL for (int k = 0; k < kPieces; ++k) {
           row(to, v)[k] = T(0.5) * row(from, v)[k] + T(0.25) * (a[k] + b[k]);

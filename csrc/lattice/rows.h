@@ -141,10 +141,10 @@ class PixelRows {
   // Adds each row, weighted and times any factor, to its corners.
   __attribute__((noinline)) void scatter(const Corners<T> corners, T* table,
                                          const T* factors = nullptr) const {
-    each_strip<T>(width_, [&](auto piece, auto pieces, int64_t column) {
+    each_unrolled(corners.count, [&](auto piece, auto pieces, int64_t column, auto each) {
       using Piece = decltype(piece);
       constexpr int kPieces = decltype(pieces)::value;
-      const int64_t width = width_, pitch = pitch_, end = corners.count * kBlockPixels;
+      const int64_t width = width_, pitch = pitch_;
       const T* from = row(0) + column;
       for (int64_t i = 0, n = count; i < n; ++i, from += pitch) {
         fetch_ahead(corners, i);
@@ -152,7 +152,8 @@ class PixelRows {
         const T factor = factors ? factors[i] : 1;
         REGDEEP_UNROLL for (int k = 0; k < kPieces; ++k) own[k] =
             factor * pieces_at<Piece>(from)[k];
-        for (int64_t j = i; j < end; j += kBlockPixels) {
+        for (int r = 0; r < each; ++r) {
+          const int64_t j = i + r * kBlockPixels;
           Piece* const to = pieces_at<Piece>(table + column + corners.row[j] * width);
           const T weight = corners.weight[j];
           REGDEEP_UNROLL for (int k = 0; k < kPieces; ++k) to[k] += weight * own[k];
@@ -164,15 +165,16 @@ class PixelRows {
   // Sets each row to the weighted sum of its corners or, with factors, adds that times its factor.
   __attribute__((noinline)) void gather(const Corners<T> corners, const T* table,
                                         const T* factors = nullptr) {
-    each_strip<T>(width_, [&](auto piece, auto pieces, int64_t column) {
+    each_unrolled(corners.count, [&](auto piece, auto pieces, int64_t column, auto each) {
       using Piece = decltype(piece);
       constexpr int kPieces = decltype(pieces)::value;
-      const int64_t width = width_, pitch = pitch_, end = corners.count * kBlockPixels;
+      const int64_t width = width_, pitch = pitch_;
       Piece* to = pieces_at<Piece>(row(0) + column);
       for (int64_t i = 0, n = count; i < n; ++i, to += pitch * sizeof(T) / sizeof(Piece)) {
         fetch_ahead(corners, i);
         Piece sum[kPieces] = {};
-        for (int64_t j = i; j < end; j += kBlockPixels) {
+        for (int r = 0; r < each; ++r) {
+          const int64_t j = i + r * kBlockPixels;
           const Piece* const from = pieces_at<Piece>(table + column + corners.row[j] * width);
           const T weight = corners.weight[j];
           REGDEEP_UNROLL for (int k = 0; k < kPieces; ++k) sum[k] += weight * from[k];
@@ -233,6 +235,19 @@ class PixelRows {
   const T* scales() const {
     const T* const all = static_cast<const T*>(args_.scale);
     return all ? all + sample_ * args_.mesh.pixels + first_ : nullptr;
+  }
+
+  // each_strip, which also gives visit the corners: as a constant where they are usual.
+  template <class Visit>
+  REGDEEP_INLINE void each_unrolled(int corners, Visit visit) const {
+    each_strip<T>(width_, [&](auto piece, auto pieces, int64_t column) {
+      if constexpr (sizeof(T) == 4 && kVectorBytes >= 32) {
+        if (corners == 6) return visit(piece, pieces, column, Constant<6>());
+        if (corners == 4 && sizeof piece == 16) return visit(piece, pieces, column, Constant<4>());
+        if (corners == 3) return visit(piece, pieces, column, Constant<3>());
+      }
+      visit(piece, pieces, column, corners);
+    });
   }
 
   // Combines the columns of each row. A square of pieces is folded together, which takes two

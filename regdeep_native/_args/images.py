@@ -250,6 +250,12 @@ def each_channel_alone(images: Images, sigmas: Tensor) -> tuple[Images, Tensor]:
     return Images(x.flatten(0, 1)[:, None], guide, mask, True, None), sigmas
 
 
+def rejoin_channels(result: Tensor, x: Tensor) -> Tensor:
+    """Undoes `each_channel_alone`. Inductor fails on a dynamic view before a convolution."""
+    result = result.view(x.shape)
+    return result * 1 if torch.compiler.is_compiling() else result
+
+
 def _sigma(name: str, value: Any, what: str, x: Tensor) -> Sigma:
     if not isinstance(value, Tensor):
         if isinstance(value, bool) or not isinstance(value, (float, int, numbers.Real)):

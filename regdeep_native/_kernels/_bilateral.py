@@ -202,7 +202,7 @@ def bilateral_backward(grad: Tensor, call: Call, wanted: Sequence[bool]) -> Sequ
             padded_guide=padded_guide,
             grad_input=grad_x,
             grad_guide=step_guide,
-            sigma_sums=sums[scale - 1],
+            sigma_sums=sums[scale - 1] if wanted[2] else None,
         )
         if grad_guide is not None and step_guide is not None:
             grad_guide += step_guide

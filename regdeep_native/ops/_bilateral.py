@@ -37,8 +37,7 @@ def _operator(name: str, stacked: bool) -> Callable[..., Tensor]:
 
 
 _scales = _operator("bilateral", stacked=True)
-# One scale, without that dimension. Inductor fails on a view of a custom operator's result if a
-# convolution takes it and its sizes are dynamic.
+# One scale, without that dimension. Inductor fails on a dynamic view before a convolution.
 _one_scale = _operator("bilateral_once", stacked=False)
 
 
@@ -79,7 +78,7 @@ def _general_pass(x: Tensor, own: Images, table: Tensor, call: Call) -> Tensor:
         return masked_filter(x, own.guide, own.mask, table, call)
     alone, table = images.each_channel_alone(Images(x, own.guide, own.mask, True, None), table)
     assert alone.mask is not None
-    return masked_filter(alone.x, alone.guide, alone.mask, table, call).view(x.shape)
+    return images.rejoin_channels(masked_filter(alone.x, alone.guide, alone.mask, table, call), x)
 
 
 def bilateral_filter(

@@ -89,5 +89,5 @@ def fast_bilateral_filter(
     guide = None if own.guide is None else read_pixels(own.guide, dtype)
     result = fast_bilateral(x, guide, own.mask, sigmas, bool(normalize), method)
     if alone:
-        result = result.view(given.x.shape)
+        result = images.rejoin_channels(result, given.x)
     return given.restore(write_pixels(result, own.x.dtype) if is_integer and normalize else result)

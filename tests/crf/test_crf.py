@@ -63,7 +63,7 @@ def test_it_mends_noisy_labels_and_keeps_forbidden_classes_out():
 
 
 def test_the_marginals_are_pydensecrfs():
-    peer = pytest.importorskip("pydensecrf.densecrf", reason="it builds only on x86")
+    peer = pytest.importorskip("pydensecrf.densecrf")
     image, _, logits = scene(5)
     image, field = (image * 255).byte(), peer.DenseCRF2D(32, 24, 5)
     field.setUnaryEnergy(-logits[0].flatten(1).numpy())

@@ -1,6 +1,7 @@
 """The backward pass against autograd through the float64 twin, and against finite differences."""
 
 import itertools
+import weakref
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from regdeep_native import ops, reference
+from regdeep_native._kernels import _bilateral
 
 from ..helpers import FLOAT_DTYPES, close, picture, same, seeded
 from .test_bilateral import BORDERS, DISTANCES, WINDOWS
@@ -191,3 +193,32 @@ def test_only_the_input_is_kept_for_backward():
     ):
         ops.bilateral_scale_space(x, 5, 8)
     assert sum(kept) == x.nbytes
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("kept", [1, 3])
+def test_checkpoints_change_no_bit(device, monkeypatch, kept):
+    x, sigma = picture(1, 2, 5, 6).to(device), torch.tensor(0.3, device=device)
+    inputs = x.requires_grad_(), sigma.requires_grad_()
+
+    def gradients():
+        scales = ops.bilateral_scale_space(x, (4, 13), 1, sigma, distance="l2")
+        return torch.autograd.grad(scales.square().sum(), inputs)
+
+    expected = gradients()
+    monkeypatch.setattr(_bilateral, "KEPT_BYTES", kept * 3 * x.nbytes)
+    same(gradients(), expected)
+
+
+def test_a_long_backward_pass_holds_few_images(monkeypatch):
+    x, alive, most = picture(1, 1, 4, 4).requires_grad_(), weakref.WeakSet(), []
+
+    def empty(*args, plain=_bilateral._Problem.empty, **options):
+        alive.add(image := plain(*args, **options))
+        most.append(len(alive))
+        return image
+
+    monkeypatch.setattr(_bilateral, "KEPT_BYTES", 0)
+    monkeypatch.setattr(_bilateral._Problem, "empty", empty)
+    ops.bilateral_scale_space(x, (100,), 1).sum().backward()
+    assert max(most) <= 42  # of 300

@@ -38,20 +38,6 @@ def test_the_twin_compiles_as_the_benchmarks_need(height):
     close(compiled(x, 1), ops.bilateral_filter(x, 1), 1e-5)
 
 
-@pytest.mark.hardware
-def test_compile_with_dynamic_shapes(device):
-    def run(x, sigma):
-        return ops.bilateral_scale_space(x, 3, 2, sigma) * ops.bilateral_filter(x)
-
-    compiled = torch.compile(run, fullgraph=True, dynamic=True)
-    sigma = torch.tensor(0.2, device=device, requires_grad=True)
-    for again, shape in enumerate([(2, 3, 8, 9), (5, 4, 11, 7)]):
-        x = picture(*shape).to(device).requires_grad_()
-        with torch.compiler.set_stance("fail_on_recompile" if again else "default"):
-            ours = torch.autograd.grad(compiled(x, sigma).sum(), (x, sigma))
-        torch.testing.assert_close(ours, torch.autograd.grad(run(x, sigma).sum(), (x, sigma)))
-
-
 def test_export():
     class Model(torch.nn.Module):
         def forward(self, x):

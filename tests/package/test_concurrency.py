@@ -24,7 +24,17 @@ def every_kernel(seed):
     model.weight.data = weight
     model.fit(rows, 2, 10, generator=random, progress=False)
     chain = ops.gibbs_sample(rows, weight, model.visible_bias, model.hidden_bias, generator=random)
-    return scales, x, weight, chain, ops.omp(rows, weight, 4), ops.lasso(rows, weight, 0.01)
+    images = x.detach()
+    filtered = ops.dense_crf(images, images, 2), ops.fast_bilateral_filter(images[:, :1])
+    return (
+        filtered,
+        scales,
+        x,
+        weight,
+        chain,
+        ops.omp(rows, weight, 4),
+        ops.lasso(rows, weight, 0.01),
+    )
 
 
 def test_threads_get_the_results_of_one_thread():
@@ -40,6 +50,9 @@ LONG = {
     "fit, long chains": lambda x: rbm.RBM(784, 500).fit(x, 1, 100, 0.1, 10**9, progress=False),
     "lasso": lambda x: ops.lasso(x - 0.5, x[:1000] - 0.4, 1e-3),
     "dictionary": lambda x: dictionary.KSVD(500, 20, iterations=10**6).fit(x, progress=False),
+    "one pass": lambda x: ops.bilateral_filter(x[None], 255),
+    "masked pass": lambda x: ops.bilateral_filter(x[None], 255, mask=x > 0.5),
+    "crf": lambda x: ops.dense_crf(x.view(20, -1, 784), x[None, :250], 1000, 2.0, 0.01),
     "scales": lambda x: ops.bilateral_scale_space(x.view(4, 1, -1, 784), (1000,), 6),
 }
 

@@ -125,3 +125,24 @@ def test_sparse_coding(device, data, dtype, alpha, positive):
     check(lambda x, d: ops.omp(x, d, min(atoms, width)), x, d)
     check(lambda x, d: ops.lasso(x, d, alpha, positive=positive), x, d)
     check(lambda x, d: ops.group_lasso(x, d, groups, alpha, positive=positive, max_iter=20), x, d)
+
+
+@pytest.mark.once
+@given(st.data(), DTYPES, POSITIVE, POSITIVE)
+def test_filters_with_masks(device, data, dtype, sigma_range, sigma_space):
+    n, channels, guides, *size = sizes(data, 2, 9, 3, 3, 20)
+    name = data.draw(st.sampled_from(["fast_bilateral_filter", "bilateral_filter", "dense_crf"]))
+
+    def run(x, guide, mask):
+        options = {"sigma_range": sigma_range, "sigma_space": sigma_space}
+        if name == "dense_crf":
+            y = ops.dense_crf(x.requires_grad_(), guide, 1, **options)
+        else:
+            options |= {"guide": guide, "mask": mask, "distance": "l2"}
+            y = getattr(ops, name)(
+                x.requires_grad_(), **options, **({} if "fast" in name else {"radius": 1})
+            )
+        return y, torch.autograd.grad(y, x, torch.ones_like(y))[0]
+
+    images = [view(data, device, (n, count, *size), dtype) for count in (channels, guides)]
+    check(run, *images, view(data, device, (n, 1, *size), dtype, unit=True))
