@@ -93,7 +93,7 @@ def colour(machine: Machine) -> Case:
 def _coarse_logits(image: Tensor) -> Tensor:
     """As from a network of stride 16: a class is a colour, and the scores are blurred and noisy."""
     random, size = torch.Generator().manual_seed(0), image.shape[2:]
-    coarse = F.adaptive_avg_pool2d(image.cpu(), [-(-n // 16) for n in size])
+    coarse = F.adaptive_avg_pool2d(image.cpu(), (-(-size[0] // 16), -(-size[1] // 16)))
     colours = (
         image[0].flatten(1).cpu()[:, torch.randint(size.numel(), (CLASSES,), generator=random)]
     )

@@ -1,7 +1,8 @@
 """Refine a coarse segmentation, and upsample a depth map with holes, by a photograph's edges.
 
 The photograph and its true disparities are scikit-image's motorcycle, from the Middlebury 2014
-stereo benchmark of Scharstein et al. Errors are measured where the disparity is known.
+stereo benchmark of Scharstein et al. The settings were chosen on its left third, and the errors are
+measured on the rest, where the disparity is known.
 """
 
 import argparse
@@ -16,6 +17,7 @@ from torch.nn import functional as F
 from regdeep_native import crf, ops
 
 STRIDE, FACTOR = 32, 8
+SCORED = torch.arange(736) >= 256
 Panels = dict[str, Tensor]
 
 
@@ -34,11 +36,11 @@ def segmentation(image: Tensor, disparity: Tensor, known: Tensor) -> Panels:
     counts = F.avg_pool2d(torch.stack([truth, known]).float(), STRIDE)
     share = F.interpolate((counts[:1] / counts[1:])[None], truth.shape, mode="bilinear")[0]
     logits = torch.cat([1 - share, share]).clamp(min=0.02).log()
-    refined = crf.DenseCRF(sigma_space=STRIDE, weight=3.0)(logits.to(image.device), image).cpu()
+    refined = crf.DenseCRF(sigma_space=16.0, weight=3.0)(logits.to(image.device), image).cpu()
     panels = {}
     for title, scores in [(f"Stride {STRIDE}", logits), ("DenseCRF", refined)]:
         front = scores.argmax(0) == 1
-        wrong = (front != truth)[known].float().mean()
+        wrong = (front != truth)[known & SCORED].float().mean()
         panels[f"{title}: {wrong:.1%} wrong"] = image.cpu() / 255 * (0.2 + 0.8 * front)
     return panels
 
@@ -53,7 +55,7 @@ def depth(image: Tensor, disparity: Tensor, known: Tensor) -> Panels:
         f"Measured: {1 - measured.float().mean():.0%} holes": coarse.where(measured, torch.nan)
     }
     results = {"Bilinear": sums[:1] / sums[1:], "joint_upsample": joint.cpu()}
-    known = known & torch.cat(list(results.values())).isfinite().all(0)
+    known = known & SCORED & torch.cat(list(results.values())).isfinite().all(0)
     for title, fine in results.items():
         error = (fine[0] - disparity)[known].abs().mean()
         panels[f"{title}: off by {error:.2f}"] = fine

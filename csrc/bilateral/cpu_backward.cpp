@@ -51,8 +51,7 @@ struct Pairs {
     const V far = splat<T>(kFar);
     V squares[kBlock], weights[kBlock], total = {};
     squared_distances<T, kBlock>(own + guide, partners + guide, step, count, slope, l1, squares);
-    REGDEEP_UNROLL for (int i = 0; i < kBlock; ++i) weights[i] =
-        exp2_fast<T>(tap.log_space - squares[i]);
+    REGDEEP_UNROLL for (int i = 0; i < kBlock; ++i) weights[i] = exp2_fast<T>(tap.log - squares[i]);
 
     REGDEEP_UNROLL for (int i = 0; i < kBlock; ++i) {
       V *p = own + i * step, *q = partners + i * step;

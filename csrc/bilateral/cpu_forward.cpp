@@ -1,6 +1,6 @@
 // Equations 4.2-4.4 of the thesis, as  x_p + sum_q w (x_q - x_p) / sum_q w:  summing differences
 // keeps flat regions exact and an offset out of the rounding error.
-#include "bilateral/window.h"
+#include "bilateral/folded.h"
 #include "common/exp.h"
 #include "common/kernels.h"
 
@@ -36,10 +36,11 @@ struct FixedPairs {
   }
   static constexpr int64_t fields() { return kFields; }
 
-  REGDEEP_INLINE void add(V* partners, const Tap<T>& tap) {
+  template <class Logs>
+  REGDEEP_INLINE void add(V* partners, const Logs& tap) {
     V difference[kBlock][kChannels], weight[kBlock];
     REGDEEP_UNROLL for (int i = 0; i < kBlock; ++i) {
-      V exponent = tap.log_space, length = {};
+      V exponent = tap.log_space(i), length = {};
       REGDEEP_UNROLL for (int c = 0; c < kChannels; ++c) {
         const V d = difference[i][c] = partners[i * kFields + c] - mine[i][c];
         if constexpr (kL1) {
@@ -89,7 +90,7 @@ struct AnyPairs {
                                  weights.guides ? weights.guides : channels, weights.slope,
                                  weights.l1, weight);
     REGDEEP_UNROLL for (int i = 0; i < kBlock; ++i) {
-      weight[i] = exp2_fast<T>(tap.log_space - weight[i]);
+      weight[i] = exp2_fast<T>(tap.log - weight[i]);
       own[i * step + 2 * channels] += weight[i];
       partners[i * step + 2 * channels] += weight[i];
     }
@@ -118,8 +119,14 @@ void sweep(const HalfWindow<T>& window, const Weights<T>& weights) {
   }
 }
 
-template <class T>
-void filter_tile(const BilateralForward& args, Tile<T>& tile, const HalfWindow<T>& window) {
+void sweep(const FoldedWindow& window, const Weights<float>& weights) {
+  window.start();
+  window.sweep<FixedPairs<float, 1, false>>(weights);
+}
+
+template <class T, class Window>
+void filter_tile(const BilateralForward& args, Tile<T>& tile, const Window& window) {
+  constexpr bool kFolded = std::is_same_v<Window, FoldedWindow>;
   using V = Vec<T>;
   const Filter& f = args.filter;
   const int64_t channels = f.channels, total = 2 * channels;
@@ -129,7 +136,7 @@ void filter_tile(const BilateralForward& args, Tile<T>& tile, const HalfWindow<T
 
   int64_t slot = 0;
   for (int iteration = 0; iteration < args.iterations; ++iteration) {
-    if (iteration > 0) tile.renew_border(channels);
+    if (iteration > 0 && !kFolded) tile.renew_border(channels);
     tile.each_cell([=](V* cell) { cell[channels] = V{}, cell[total] = splat<T>(1); });
     for (int64_t k = channels + 1; k < total; ++k) tile.each_cell([=](V* cell) { cell[k] = V{}; });
     sweep(window, weights);
@@ -142,7 +149,9 @@ void filter_tile(const BilateralForward& args, Tile<T>& tile, const HalfWindow<T
   }
   if (args.carry.data) tile.store(args.carry, 0, channels, 0, restore);
   if (args.shift.data) tile.store(args.shift, 0, channels, channels, restore);
-  if (args.normaliser.data) tile.store(args.normaliser, 0, 1, total, splat<T>(1));
+  if (!args.normaliser.data) return;
+  if constexpr (kFolded) window.finish();
+  tile.store(args.normaliser, 0, 1, total, splat<T>(1));
 }
 
 template <class T>
@@ -165,10 +174,16 @@ void bilateral_forward(const BilateralForward& args, const Context& context) {
   visit_math(args.filter.dtype, [&](auto t) {
     using T = decltype(t);
     const Tiling tiling = forward_tiling<T>(args.filter, context);
-    each_tile<T>(args.filter, tiling, forward_fields(args.filter), context,
-                 [&](Tile<T>& tile, const HalfWindow<T>& window, int64_t) {
-                   filter_tile(args, tile, window);
-                 });
+    const auto work = [&](Tile<T>& tile, const auto& window, int64_t) {
+      filter_tile(args, tile, window);
+    };
+    const int64_t fields = forward_fields(args.filter);
+    if constexpr (sizeof(T) == 4) {
+      if (FoldedWindow::suits(args.filter)) {
+        return each_tile<T, FoldedWindow>(args.filter, tiling, fields, context, work);
+      }
+    }
+    each_tile<T>(args.filter, tiling, fields, context, work);
   });
 }
 

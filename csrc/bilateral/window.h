@@ -8,9 +8,12 @@ namespace regdeep::REGDEEP_ISA {
 
 template <class T>
 struct Tap {
-  Vec<T> log_space;  // log2 of the spatial weight
+  Vec<T> log;  // log2 of the spatial weight
   int64_t offset;
   T squares[3];  // dz^2, dy^2, dx^2
+
+  // For pixel i of a block.
+  REGDEEP_INLINE Vec<T> log_space(int) const { return log; }
 };
 
 // w(p,q) = w(q,p), so each weight is computed once and added to both pixels. This holds the half of
@@ -44,9 +47,9 @@ class HalfWindow {
       }
     }
     for (Tap<T>& tap : taps_) {
-      tap.log_space = V{};
+      tap.log = V{};
       for (int axis = 0; axis < 3; ++axis) {
-        tap.log_space -= slopes[axis] * slopes[axis] * tap.squares[axis];
+        tap.log -= slopes[axis] * slopes[axis] * tap.squares[axis];
       }
     }
   }
@@ -104,7 +107,7 @@ class HalfWindow {
 };
 
 // Calls work(tile, window, number of the first lane's tile) until every tile has been in a lane.
-template <class T, class Work>
+template <class T, class Window = HalfWindow<T>, class Work>
 void each_tile(const Filter& f, const Tiling& tiling, int64_t fields, const Context& context,
                Work work) {
   const int64_t batches = ceil_div(f.planes() * tiling.per_plane(), kLanes<T>);
@@ -112,7 +115,7 @@ void each_tile(const Filter& f, const Tiling& tiling, int64_t fields, const Cont
   tasks.share(batches, [&] {
     [[maybe_unused]] const FlushDenormals flush{};
     Tile<T> tile(f, tiling, fields);
-    HalfWindow<T> window(tile, tasks);
+    Window window(tile, tasks);
     for (int64_t batch; tasks.take(batch);) {
       tile.select(batch * kLanes<T>);
       window.select();

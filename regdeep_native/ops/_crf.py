@@ -1,6 +1,6 @@
 """The dense CRF and its loss, as functions."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -101,18 +101,30 @@ _ENERGY = define(
 )
 
 
-def _keep_gradient(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.set_materialize_grads(False)
-    ctx.save_for_backward(output[1])
+class _Final(torch.autograd.Function):
+    """Passes a gradient on, and refuses to differentiate it by the probabilities."""
 
+    forward = staticmethod(lambda ctx, gradient, probabilities: gradient.clone())
 
-def _scale_gradient(ctx: Any, grad: Tensor | None, of_gradient: Tensor | None) -> tuple[Any, ...]:
-    if of_gradient is not None and not torch.compiler.is_compiling():
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> NoReturn:
         raise RuntimeError(
             "crf_loss has no second derivative. regdeep_native.reference.crf_loss has derivatives "
             "of every order."
         )
-    return None if grad is None else ctx.saved_tensors[0] * grad, None, None, None, None
+
+
+def _keep_gradient(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.set_materialize_grads(False)
+    ctx.mark_non_differentiable(output[1])
+    ctx.save_for_backward(output[1], inputs[0])
+
+
+def _scale_gradient(ctx: Any, grad: Tensor | None, _: None) -> tuple[Any, ...]:
+    gradient, probabilities = ctx.saved_tensors
+    if torch.is_grad_enabled():
+        gradient = _Final.apply(gradient, probabilities)
+    return None if grad is None else gradient * grad, None, None, None, None
 
 
 torch.library.register_autograd(_ENERGY, _scale_gradient, setup_context=_keep_gradient, lib=LIBRARY)

@@ -105,7 +105,7 @@ def joint_upsample(
     *,
     mask: Tensor | None = None,
     radius: int = 2,
-    sigma_space: float = 1.0,
+    sigma_space: float = 0.5,
     channel_axis: int | None = None,
 ) -> Tensor:
     """Enlarge `x` to the size of `guide`, with the guide's edges (Kopf et al., 2007).

@@ -169,7 +169,7 @@ def joint_upsample(
     *,
     mask: Tensor | None = None,
     radius: int = 2,
-    sigma_space: float = 1.0,
+    sigma_space: float = 0.5,
     channel_axis: int | None = None,
 ) -> Tensor:
     """The twin of `ops.joint_upsample`."""

@@ -71,6 +71,20 @@ def test_any_channel_count(device, distance, channels):
     check(device, picture(2, channels, 9, 11), (1,), 2, 0.05 * channels, distance=distance)
 
 
+@pytest.mark.small
+@pytest.mark.parametrize(("radius", "size"), [(4, (6, 48)), ((2, 8), (24, 10)), (3, (4, 22))])
+def test_a_small_planes_border_is_folded_into_its_weights(device, radius, size):
+    """One plane is cut into tiles, and many are not."""
+    x, sigmas = (
+        picture(2 if device.type == "cuda" else 64, 1, *size),
+        torch.tensor([1e-3, 2.0, 1e3, 4.0]),
+    )
+    sigmas = sigmas.repeat(16)[: len(x)]
+    together = ops.bilateral_scale_space(x.to(device), 3, radius, 0.2, sigmas)
+    close(together, reference.bilateral_scale_space(x.double(), 3, radius, 0.2, sigmas), 1e-5)
+    same(ops.bilateral_scale_space(x[1].to(device), 3, radius, 0.2, 2.0), together[:, 1])
+
+
 def test_window_too_large_for_shared_memory(device):
     check(device, picture(1, 1, 6, 9), (1,), (3, 255), 0.2, 100.0)
 
