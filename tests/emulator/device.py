@@ -25,7 +25,7 @@ _KERNELS = [
     *("bilateral_forward", "bilateral_backward", "gibbs_chain", "gibbs_draw", "split_weights"),
     *("train_rbm", "divergence", "sparse_code", "correlate", "screen"),
     *("joint_forward", "joint_backward", "lattice_build", "lattice_link", "mesh_splat"),
-    *("mesh_blur", "mesh_slice", "mesh_tilt"),
+    *("mesh_blur", "mesh_slice", "mesh_tilt", "field_step"),
 ]
 
 
