@@ -56,13 +56,18 @@ class HalfWindow {
 
   // For each block of Pairs::kBlock cells along x, makes a Pairs from the block and `shared`, and
   // calls its add(partners, tap) for each tap, then its
-  // finish(whether the block is in the tile). A block of the halo gets only the offsets that reach
-  // into the tile. The order in which a pixel gets its terms is the same under every tiling.
+  // finish(whether no other tile holds the block). A block of the halo gets only the offsets that
+  // reach into the tile. The order in which a pixel gets its terms is the same under every tiling.
   template <class Pairs, class Shared>
   __attribute__((noinline)) void sweep(Shared& shared) const {
     constexpr int kBlock = Pairs::kBlock;
     const Tiling& t = tile_.tiling;
-    const int64_t depth = t.size[0], height = t.size[1], width = t.size[2];
+    // Where the one tile holds the border too, pairs that lie wholly in that are left out.
+    const bool whole = t.per_plane() == 1;
+    const int64_t front = whole ? -t.origin[0] : 0, top = whole ? -t.origin[1] : 0;
+    const int64_t left = whole ? -t.origin[2] / kQuad * kQuad : 0, *size = tile_.filter.size;
+    const int64_t depth = whole ? size[0] : t.size[0], height = whole ? size[1] : t.size[1];
+    const int64_t width = whole ? round_up(size[2] - t.origin[2], kQuad) - left : t.size[2];
     const Tap<T>* const taps = taps_.data();
     const int64_t count = taps_.size();
     const Row *first_row = rows_.data(), *end_row = first_row + rows_.size();
@@ -71,7 +76,7 @@ class HalfWindow {
         if ((unchecked_ += count * t.span(2)) > 1 << 20) unchecked_ = 0, tasks_.check();
         for (int64_t x = -t.halo[2]; x < width + t.halo[2]; x += kBlock) {
           const bool inside = z >= 0 && y >= 0 && y < height && x >= 0 && x < width;
-          V* const own = tile_.cell(z, y, x);
+          V* const own = tile_.cell(front + z, top + y, left + x);
           Pairs pairs(own, shared);
           // Inside, the taps are one run.
           const Tap<T>*tap = taps, *end = inside ? taps + count : taps;
@@ -87,7 +92,7 @@ class HalfWindow {
             if (first > last) continue;
             tap = taps + (row->middle + first), end = taps + (row->middle + last + 1);
           }
-          pairs.finish(inside);
+          pairs.finish(inside || whole);
         }
       }
     }
