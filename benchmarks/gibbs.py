@@ -77,7 +77,7 @@ def chain(machine: Machine, chains: int, steps: int = 25) -> Case:
         Peer(
             "eager",
             lambda: lambda: eager_chain(start, *model, steps),
-            3 if on_gpu else 4,
+            3 if on_gpu else 5,
             _same_activity,
         ),
         Peer("compiled eager", compiled, 1.5 if on_gpu else None, _same_activity),
@@ -122,7 +122,7 @@ def divergence(machine: Machine, persistent: bool) -> Case:
         )
 
     peers = [
-        Peer("eager", lambda: eager, None, on_average),
+        Peer("eager", lambda: eager, None if machine.on_gpu else 2, on_average),
         Peer("reference", lambda: lambda: run(reference), None, from_one_seed),
     ]
 

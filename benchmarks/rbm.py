@@ -1,19 +1,22 @@
 """An epoch of RBM training beside scikit-learn, learnergy and tuned eager PyTorch."""
 
+import copy
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
+from examples.ratings import STARS, made_up
 from regdeep_native import rbm
 
 from .gibbs import Model
 from .harness import Case, Peer, Run
 from .machine import SMALL, Machine
 
-LR, MOMENTUM = 0.05, 0.5
+LR, MOMENTUM, RATINGS_LR = 0.05, 0.5, 0.5
 
 
 def _parameters(model: Any) -> Model:
@@ -169,12 +172,82 @@ def eigen(machine: Machine, visible: str, target: float) -> Case:
     )
 
 
+def _eager_masked(start: Model, stars: Tensor, known: Tensor, epochs: int) -> Model:
+    """Masked CD-1. A site's categories are far apart in memory, where torch's softmax is fastest."""
+    w, b, c = start
+    w = w.unflatten(1, (-1, STARS)).mT.flatten(1)
+    b, c, known = b.view(-1, STARS).T.flatten(), c.clone(), known[:, None].to(w)
+    data = (F.one_hot(stars, STARS).mT * known).flatten(1)
+    options = torch.arange(STARS, device=w.device, dtype=w.dtype)[:, None]
+    for _ in range(epochs):
+        for index in torch.randperm(len(data), device=w.device).split(100):
+            x, rate = data[index], RATINGS_LR / len(index)
+            positive = torch.addmm(c, x, w.T).sigmoid_()
+            drive = torch.addmm(b, torch.rand_like(positive).lt_(positive), w)
+            below = drive.unflatten(1, (STARS, -1)).softmax(1).cumsum_(1)[:, :-1]
+            chosen = below.lt_(torch.rand_like(below[:, :1])).sum(1, keepdim=True)
+            v = (known[index] * (chosen == options)).flatten(1)
+            negative = torch.addmm(c, v, w.T).sigmoid_()
+            w.addmm_(positive.T, x, alpha=rate).addmm_(negative.T, v, alpha=-rate)
+            b.add_((x - v).sum(0), alpha=rate)
+            c.add_(positive.sub_(negative).sum(0), alpha=rate)
+    return w.unflatten(1, (STARS, -1)).mT.flatten(1), b.view(STARS, -1).T.flatten(), c
+
+
+def ratings(machine: Machine, stored: bool) -> Case:
+    """Both sides start from the users' ratings as a matrix, with a tenth of them held out."""
+    shape, device = (machine.sizes.rows // 15, machine.shrunk(300)), machine.device
+    user, item, stars = made_up(*shape, 0.2)
+    hidden, epochs, tested = machine.shrunk(64), machine.shrunk(20), torch.rand(len(user)) < 0.1
+    places = torch.stack([user, item])[:, ~tested]
+    sparse = torch.sparse_coo_tensor(
+        places, stars[~tested], shape, check_invariants=True
+    ).coalesce()
+    known, dense = (sparse.to_dense() > 0).to(device), (sparse.to_dense() - 1).relu().to(device)
+    sparse.values().sub_(1)
+    start = rbm.RBM(shape[1], hidden, "categorical", categories=STARS, device=device)
+    start.init_bias(dense, mask=known)
+
+    def ours() -> Model:
+        data, mask = (sparse, "stored") if stored else (dense, known)
+        model = copy.deepcopy(start)
+        return _parameters(model.fit(data, epochs, 100, RATINGS_LR, mask=mask, progress=False))
+
+    def error(parameters: Model) -> float:
+        model = copy.deepcopy(start).cpu()
+        model.load_state_dict(dict(zip(dict(model.named_parameters()), parameters, strict=True)))
+        chances = model.predict(sparse, "stored", at=(user[tested], item[tested]))
+        return (
+            float((chances @ torch.arange(1.0, STARS + 1) - stars[tested]).square().mean()) ** 0.5
+        )
+
+    def agree(*both: Model) -> None:
+        errors = [error(model) for model in both]
+        notes.append(f"held-out RMSE {errors[0]:.3f}, and {errors[1]:.3f} in eager")
+        if not errors[0] <= 1.02 * errors[1]:
+            raise AssertionError(notes[-1])
+
+    notes: list[str] = []
+    eager = functools.partial(_eager_masked, _parameters(start), dense, known, epochs)
+    products = 2 * epochs * places.shape[1] * hidden * (4 + STARS)
+    return Case(
+        ours,
+        [Peer("eager", lambda: eager, None if machine.on_gpu else 3, agree)],
+        lambda: products / machine.flops,
+        "FMA",
+        notes=notes,
+        batches=epochs * -(-shape[0] // 100),
+    )
+
+
 def rows(machine: Machine) -> dict[str, Callable[[], Case]]:
     found = {
         "rbm-cd1": functools.partial(divergence, machine, 1),
         "rbm-cd10": functools.partial(divergence, machine, 10),
         "rbm-eigen": functools.partial(eigen, machine, "bernoulli", 2),
         "rbm-eigen-gaussian": functools.partial(eigen, machine, "gaussian", 8),
+        "rbm-ratings": functools.partial(ratings, machine, False),
+        "rbm-ratings-stored": functools.partial(ratings, machine, True),
     }
     if machine.on_gpu:
         found["rbm-pcd"] = functools.partial(divergence, machine, 1, True)

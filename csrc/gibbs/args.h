@@ -51,9 +51,10 @@ struct GibbsChain {
   Clamp clamp;
   const uint64_t* key;
   uint32_t first_step, steps;
-  void* visible;  // (chains, visibles), updated in place
-  void* hidden;   // (chains, hiddens): the state that drew `visible`
-  // p(h | v) before the first step and after the last, each (chains, hiddens) or null.
+  uint32_t first_chain;  // on the CPU, the number that the first row draws with
+  void* visible;         // (chains, visibles), updated in place
+  void* hidden;          // (chains, hiddens): the state that drew `visible`
+  // On a GPU, p(h | v) before the first step and after the last, each (chains, hiddens) or null.
   void *first_probability, *last_probability;
   void* workspace;  // on a GPU, a ChainRoom
 };
@@ -85,8 +86,20 @@ struct GibbsDraw {
   BFloat16* terms;
 };
 
+// Rows as lists of their stored entries, whose values are in `RbmTraining::data`.
+struct SparseRows {
+  const int64_t* starts;  // (rows + 1), or null for dense data
+  const int64_t* sites;   // rising within a row
+  int64_t entries;
+  // Whether the other sites are unknown, and not zero. A categorical value is then its number.
+  bool only;
+};
+
 // Contrastive divergence on consecutive batches. The weights act on features: the visible units, or
 // their product with a basis. All that is not const is updated in place.
+//
+// Where some values are unknown, a row has an RBM of its known units alone. Chain n then runs in
+// that of row n, so there must be no fewer persistent chains than rows in a batch.
 struct RbmTraining {
   DType dtype;
   Units kind;
@@ -101,12 +114,16 @@ struct RbmTraining {
   const void* data;         // (any number, visibles)
   const int64_t* index;     // `rows` rows of the data, or null for the first ones
   const void* row_weights;  // one for each of `rows`, or null
+  // Laid out as `data`, which is zero where this is not set; or null if all is known.
+  const std::uint8_t* known;
+  // With no index. On a GPU it must be `only`, which takes no basis and no centring.
+  SparseRows sparse;
   int64_t rows, batch;
   const uint64_t* key;
   uint32_t first_update, steps;
   double lr[3];
   double momentum, weight_decay, offset_rate, sparsity_target, sparsity_cost;
-  void* workspace;  // on a GPU, a TrainingRoom
+  void* workspace;  // on a GPU, a TrainingRoom or an EntryRoom
 };
 
 // One batch of binary units that changes no parameter. The velocities get the gradients of the

@@ -26,6 +26,7 @@ void gibbs_chain(Call& call) {
   args.key = call.data<const uint64_t>("key");
   args.first_step = uint32_t(call.integer("first_step"));
   args.steps = uint32_t(call.integer("steps"));
+  args.first_chain = uint32_t(call.integer("first_chain"));
   args.visible = visible.data;
   args.hidden = call.data("hidden");
   args.first_probability = call.data("first_probability");
@@ -70,7 +71,7 @@ RbmTraining model_and_data(Call& call) {
   const Tensor weight = call.tensor("weight"), data = call.tensor("data");
   RbmTraining args = {};
   args.dtype = data.dtype;
-  args.visibles = data.size[1];
+  args.visibles = call.tensor("visible_bias").size[0];
   args.features = weight.size[1];
   args.hiddens = weight.size[0];
   args.weight = weight.data;
@@ -97,7 +98,14 @@ void train_rbm(Call& call) {
   args.chain_count = chains.given() ? chains.size[0] : 0;
   args.index = index.as<const int64_t>();
   args.row_weights = call.data("row_weights");
+  args.known = call.data<const std::uint8_t>("known");
   if (index.given()) args.rows = index.size[0];
+  if (const Tensor starts = call.tensor("starts"); starts.given()) {
+    const Tensor sites = call.tensor("sites");
+    args.sparse = {starts.as<const int64_t>(), sites.as<const int64_t>(), sites.size[0],
+                   call.flag("only_stored")};
+    args.rows = starts.size[0] - 1;
+  }
   args.batch = lesser(call.integer("batch"), args.rows);
   args.first_update = uint32_t(call.integer("first_update"));
   args.lr[0] = call.real("weight_lr");
@@ -108,7 +116,10 @@ void train_rbm(Call& call) {
   args.offset_rate = call.real("offset_rate");
   args.sparsity_target = call.real("sparsity_target");
   args.sparsity_cost = call.real("sparsity_cost");
-  if (call.on_gpu()) args.workspace = call.workspace("weight", TrainingRoom(args).elements);
+  if (call.on_gpu()) {
+    args.workspace = call.workspace(
+        "weight", args.sparse.only ? EntryRoom(args).elements : TrainingRoom(args).elements);
+  }
   call.run(&Kernels::train_rbm, args);
 }
 
@@ -122,7 +133,9 @@ void divergence(Call& call) {
   args.end = call.data("end");
   args.data_fault = call.fault("data_fault");
   args.start_fault = call.fault("start_fault");
-  args.training.workspace = call.workspace("weight", TrainingRoom(args.training).elements);
+  if (call.on_gpu()) {
+    args.training.workspace = call.workspace("weight", TrainingRoom(args.training).elements);
+  }
   call.run(&Kernels::divergence, args);
 }
 

@@ -1,138 +1,251 @@
 // Block Gibbs sampling on the CPU. A thread takes a batch of chains through every step alone, so
 // there is no barrier between steps.
 #include "common/kernels.h"
-#include "common/strips.h"
 #include "common/threads.h"
-#include "gibbs/draw.h"
+#include "gibbs/flips.h"
 
 namespace regdeep::REGDEEP_ISA {
 namespace {
 
 constexpr int64_t kBatch = 128;
 
-// The weights into a layer, and its bias padded to their width.
-template <class T, class Weights>
-struct Layer {
-  Weights weights;
-  std::vector<T> bias;
+// Runs the chains in batches, on a sampler that `make(batch)` builds for each thread.
+template <class Make>
+void each_batch(const GibbsChain& a, int threads, Make make) {
+  const bool little = double(a.visibles * a.hiddens + 1024) * a.chains * a.steps < 1 << 16;
+  parallel_ranges(little ? 1 : threads, a.chains, [&](int64_t begin, int64_t end) {
+    const int64_t batch = ceil_div(end - begin, ceil_div(end - begin, kBatch));
+    auto sampler = make(batch);
+    for (int64_t c = begin; c < end; c += batch) sampler.run(c, lesser(batch, end - c));
+  });
+}
 
-  Layer(int64_t inputs, int64_t units, const void* unpadded)
-      : weights(inputs, units), bias(weights.width) {
-    std::copy_n(static_cast<const T*>(unpadded), units, bias.begin());
+// Takes binary states only. `blocks` is the weights' transpose, in blocks of kBundle hidden units.
+template <class Whole>
+class FlipSampler {
+ public:
+  FlipSampler(const GibbsChain& args, const Rounded<Whole>& up, const Rounded<Whole>& down,
+              const void* blocks, int64_t batch)
+      : a(args),
+        to_hidden_(up, batch),
+        to_visible_(down, batch),
+        visible_(batch, a.visibles),
+        hidden_(batch, a.hiddens),
+        held_(batch, a.visibles),
+        blocks_(blocks) {}
+
+  void run(int64_t first, int64_t count) {
+    first_ = first, count_ = count;
+    each_state([&](int64_t c, auto* visible, auto*) {
+      visible_.read(c, visible, a.visibles);
+      if (a.clamp.mask) held_.read(c, a.clamp.mask + (first + c) * a.clamp.row_stride, a.visibles);
+    });
+    for (uint32_t s = 0; s < a.steps; ++s) {
+      feed(to_hidden_, visible_, hidden_, 2 * (a.first_step + s), s == 0);
+      feed(to_visible_, hidden_, visible_, 2 * (a.first_step + s) + 1, s == 0);
+    }
+    each_state([&](int64_t c, auto* visible, auto* hidden) {
+      visible_.write(c, visible, a.visibles), hidden_.write(c, hidden, a.hiddens);
+    });
   }
+
+ private:
+  template <class Visit>
+  void each_state(Visit visit) const {
+    visit_math(a.dtype, [&](auto t) {
+      using T = decltype(t);
+      for (int64_t c = 0; c < count_; ++c) {
+        visit(c, static_cast<T*>(a.visible) + (first_ + c) * a.visibles,
+              static_cast<T*>(a.hidden) + (first_ + c) * a.hiddens);
+      }
+    });
+  }
+
+  void feed(Inputs<Whole>& inputs, const Bits& from, const Bits& to, uint32_t number, bool fresh) {
+    const Rounded<Whole>& weights = inputs.weights;
+    for (int64_t c = 0; c < count_; ++c) inputs.aim(c, from[c], fresh);
+    for (int64_t p = 0; p < weights.count; ++p) {
+      const int64_t first = p * weights.kColumns;
+      const int64_t end = lesser(first + weights.kColumns, weights.outputs);
+      for (int64_t c = 0; c < count_; ++c) {
+        const Whole* const sums = inputs.advance(p, c);
+        const Stream stream = {*a.key, uint32_t(a.first_chain + first_ + c), number, 0};
+        const float active = inputs.active(c);
+        float room[Rounded<Whole>::kColumns + kPhiloxSpan];
+        const float* const uniforms = stream.fill(room, first, end);
+        for (int64_t unit = first; unit < end; unit += 64) {
+          const int count = int(lesser<int64_t>(64, end - unit));
+          const float* const u = uniforms + (unit - first);
+          uint64_t on = 0, off = 0;
+          for (int j = 0; j < count; j += kLanes<float>) {
+            const auto sure =
+                weights.settle(unit + j, sums + (unit - first) + j, active, load(u + j));
+            on |= uint64_t(sure.first) << j, off |= uint64_t(sure.second) << j;
+          }
+          const uint64_t held = number % 2 ? held_[c][unit / 64] >> unit % 64 : 0;
+          const uint64_t free = ~held & ~uint64_t(0) >> (64 - count);
+          for (uint64_t open = free & ~(on | off); open; open &= open - 1) {
+            const int j = __builtin_ctzll(open);
+            on |= uint64_t(decide(from[c], number % 2, unit + j, u[j])) << j;
+          }
+          uint64_t& word = to[c][unit / 64];
+          word = (word & ~(free << unit % 64)) | (on & free) << unit % 64;
+        }
+      }
+    }
+  }
+
+  // A draw from the true weights.
+  bool decide(const uint64_t* state, bool down, int64_t unit, float uniform) const {
+    double input = 0;
+    visit_math(a.dtype, [&](auto t) {
+      using T = decltype(t);
+      input = static_cast<const T*>(down ? a.visible_bias : a.hidden_bias)[unit];
+      input += down ? sum_where(state, static_cast<const T*>(blocks_) + unit * kBundle, a.hiddens,
+                                a.visibles * kBundle)
+                    : sum_where(state, static_cast<const T*>(a.weight) + unit * a.visibles,
+                                a.visibles, kBundle);
+    });
+    return uniform * (1 + std::exp(-input)) < 1;
+  }
+
+  const GibbsChain& a;
+  Inputs<Whole> to_hidden_, to_visible_;
+  Bits visible_, hidden_, held_;
+  const void* const blocks_;
+  int64_t first_ = 0, count_ = 0;
 };
 
-template <class T, class Weights>
-class Sampler {
+// Runs the chains, unless so many draws would be left open that it would not pay.
+template <class Whole>
+bool run_on_flips(const GibbsChain& a, int threads) {
+  Rounded<Whole> up(a.visibles, a.hiddens), down(a.hiddens, a.visibles);
+  const int64_t ups = ceil_div(up.width, kBundle), downs = ceil_div(down.width, kBundle);
+  std::vector<double> bounds(ups + downs);
+  const Scratch<char> blocks(ups * a.visibles * kBundle * (a.dtype == DType::kFloat64 ? 8 : 4));
+  parallel_team(a.visibles * a.hiddens < 1 << 15 ? 1 : threads, [&](const Team& team) {
+    visit_math(a.dtype, [&](auto t) {
+      using T = decltype(t);
+      const T* const weight = static_cast<const T*>(a.weight);
+      team.each(ups, [&](int64_t i) {
+        T* const block = reinterpret_cast<T*>(blocks.data()) + i * a.visibles * kBundle;
+        const int64_t first = i * kBundle, count = lesser<int64_t>(kBundle, a.hiddens - first);
+        if (count < kBundle) std::fill_n(block, a.visibles * kBundle, T(0));
+        if (count > 0)
+          transpose_matrix(weight + first * a.visibles, a.visibles, count, a.visibles, block,
+                           kBundle);
+        bounds[i] = up.round(first, block, static_cast<const T*>(a.hidden_bias));
+      });
+      const Scratch<T> block(a.hiddens * kBundle);
+      team.each(downs, [&](int64_t i) {
+        const int64_t first = i * kBundle, count = lesser<int64_t>(kBundle, a.visibles - first);
+        for (int64_t j = 0; j < a.hiddens; ++j) {
+          for (int k = 0; k < kBundle; ++k)
+            block[j * kBundle + k] = k < count ? weight[j * a.visibles + first + k] : 0;
+        }
+        bounds[ups + i] = down.round(first, block.data(), static_cast<const T*>(a.visible_bias));
+      });
+    });
+  });
+  // A draw stays open with a chance of 2 p (1 - p) times its bound, and then costs about a hundred.
+  constexpr double kMeanBound = 0.1;
+  const double total = std::accumulate(bounds.begin(), bounds.end(), 0.0);
+  if (!(total <= kMeanBound * (a.visibles + a.hiddens))) return false;
+  each_batch(a, threads,
+             [&](int64_t batch) { return FlipSampler<Whole>(a, up, down, blocks.data(), batch); });
+  return true;
+}
+
+// The same chains from sums of floats. It takes any states and weights, and passes NaN on.
+template <class T>
+class PlainSampler {
  public:
-  using V = Vec<T>;
+  PlainSampler(const GibbsChain& args, const Panels<T>& up, const Panels<T>& down, int64_t batch)
+      : a(args),
+        up_(up),
+        down_(down),
+        hidden_bias_(const_cast<void*>(a.hidden_bias), a.hiddens, up.width, false),
+        visible_bias_(const_cast<void*>(a.visible_bias), a.visibles, down.width, false),
+        active_(batch, greater(a.visibles, a.hiddens)),
+        input_(batch * greater(up.width, down.width)),
+        uniforms_(round_up(greater(up.width, down.width), kPhiloxSpan)) {}
 
-  Sampler(const GibbsChain& args, int64_t batch, int64_t widest)
-      : args_(args),
-        active_(batch, widest),
-        input_(batch * widest),
-        uniforms_(round_up(widest, kPhiloxSpan)) {}
-
-  // Draws chains [first, first + count) of `to` given those of `from`. Either result may be null.
-  void half_step(const Layer<T, Weights>& layer, int64_t first, int64_t count, uint32_t number,
-                 const void* from, void* to, void* probability, const Clamp& clamp) {
-    const int64_t units = layer.weights.outputs;
-    layer.weights.multiply(static_cast<const T*>(from) + first * layer.weights.inputs,
-                           layer.weights.inputs, count, active_, input_.data(),
-                           layer.weights.width);
-    for (int64_t chain = first; chain < first + count; ++chain) {
-      T* const row = input_.data() + (chain - first) * layer.weights.width;
-      const T* const bias = layer.bias.data();
-      const auto odds = [=](int64_t j) { return odds_against<T>(load(row + j) + load(bias + j)); };
-      if (probability) {
-        write(static_cast<T*>(probability) + chain * units, units,
-              [=](int64_t j) { return 1 / odds(j); });
-      }
-      if (!to) continue;
-      const float* const uniforms =
-          Stream{*args_.key, uint32_t(chain), number, 0}.fill(uniforms_.data(), 0, units);
-      T* const state = static_cast<T*>(to) + chain * units;
-      write(clamp.mask ? row : state, units,
-            [=](int64_t j) { return bernoulli<T>(uniforms + j, odds(j)); });
-      if (!clamp.mask) continue;
-      const std::uint8_t* held = clamp.mask + chain * clamp.row_stride;
-      for (int64_t j = 0; j < units; ++j) state[j] = held[j] ? state[j] : row[j];
+  void run(int64_t first, int64_t count) {
+    for (uint32_t s = 0; s < a.steps; ++s) {
+      const uint32_t number = 2 * (a.first_step + s);
+      feed(up_, hidden_bias_.data(), first, count, number, a.visible, a.hidden, {});
+      feed(down_, visible_bias_.data(), first, count, number + 1, a.hidden, a.visible, a.clamp);
     }
   }
 
  private:
-  template <class Value>
-  static REGDEEP_INLINE void write(T* to, int64_t count, Value value) {
-    for (int64_t j = 0; j < count; j += kLanes<T>) {
-      const V v = value(j);
-      if (j + kLanes<T> <= count) {
-        store(to + j, v);
-      } else {
-        T rest[kLanes<T>];
-        store(rest, v);
-        std::copy_n(rest, count - j, to + j);
+  // Draws chains [first, first + count) of `to` given those of `from`.
+  void feed(const Panels<T>& weights, const T* bias, int64_t first, int64_t count, uint32_t number,
+            const void* from, void* to, const Clamp& clamp) {
+    const int64_t units = weights.outputs;
+    weights.multiply(static_cast<const T*>(from) + first * weights.inputs, weights.inputs, count,
+                     active_, input_.data(), weights.width);
+    for (int64_t chain = first; chain < first + count; ++chain) {
+      T *const row = &input_[(chain - first) * weights.width], *const state = static_cast<T*>(to) +
+                                                                              chain * units;
+      const Stream stream = {*a.key, uint32_t(a.first_chain + chain), number, 0};
+      const float* const u = stream.fill(uniforms_.data(), 0, units);
+      for (int64_t j = 0; j < units; j += kLanes<T>) {
+        store(row + j, bernoulli<T>(u + j, odds_against<T>(load(row + j) + load(bias + j))));
+      }
+      if (!clamp.mask) std::copy_n(row, units, state);
+      for (int64_t j = 0; clamp.mask && j < units; ++j) {
+        if (!clamp.holds(chain, j)) state[j] = row[j];
       }
     }
   }
 
-  const GibbsChain& args_;
-  typename Weights::Lists active_;
+  const GibbsChain& a;
+  const Panels<T>&up_, &down_;
+  Padded<T> hidden_bias_, visible_bias_;
+  ActiveUnits<T> active_;
   Scratch<T> input_;
   Scratch<float> uniforms_;
 };
 
-template <class T, class Weights>
-void run_chains(const GibbsChain& args, int threads) {
-  Layer<T, Weights> up(args.visibles, args.hiddens, args.hidden_bias);
-  Layer<T, Weights> down(args.hiddens, args.visibles, args.visible_bias);
-  const T* weight = static_cast<const T*>(args.weight);
-  const int64_t size = args.visibles * args.hiddens, packers = size < 1 << 15 ? 1 : threads;
-  parallel_ranges(packers, packers, [&](int64_t begin, int64_t end) {
-    const auto share = [&](int64_t count, int64_t part) { return count * part / packers; };
-    for (int64_t p = share(up.weights.count, begin); p < share(up.weights.count, end); ++p) {
-      up.weights.pack_transposed(p, weight);
-    }
-    for (int64_t p = share(down.weights.count, begin); p < share(down.weights.count, end); ++p) {
-      down.weights.pack(p, weight);
-    }
+template <class T>
+void run_plainly(const GibbsChain& a, int threads) {
+  Panels<T> up(a.visibles, a.hiddens), down(a.hiddens, a.visibles);
+  const T* weight = static_cast<const T*>(a.weight);
+  parallel_team(a.visibles * a.hiddens < 1 << 15 ? 1 : threads, [&](const Team& team) {
+    team.each(up.count, [&](int64_t p) { up.pack_transposed(p, weight); });
+    team.each(down.count, [&](int64_t p) { down.pack(p, weight); });
   });
-
-  const bool little = double(size + 1024) * args.chains * args.steps < 1 << 16;
-  parallel_ranges(little ? 1 : threads, args.chains, [&](int64_t begin, int64_t end) {
-    const int64_t batch = ceil_div(end - begin, ceil_div(end - begin, kBatch));
-    Sampler<T, Weights> sampler(args, batch, greater(up.weights.width, down.weights.width));
-    for (int64_t first = begin; first < end; first += batch) {
-      const int64_t count = lesser(batch, end - first);
-      for (uint32_t s = 0; s < args.steps; ++s) {
-        const uint32_t number = 2 * (args.first_step + s);
-        sampler.half_step(up, first, count, number, args.visible, args.hidden,
-                          s == 0 ? args.first_probability : nullptr, {});
-        sampler.half_step(down, first, count, number + 1, args.hidden, args.visible, nullptr,
-                          args.clamp);
-      }
-      if (args.last_probability) {
-        sampler.half_step(up, first, count, 0, args.visible, nullptr, args.last_probability, {});
-      }
-    }
-  });
+  each_batch(a, threads, [&](int64_t batch) { return PlainSampler<T>(a, up, down, batch); });
 }
 
-// A short chain does not pay for packing strips.
 template <class T>
-bool suits_strips(const GibbsChain& args, int threads) {
-  const int64_t share = args.chains / threads;
-  return share * args.steps >= 100 && args.hiddens <= Strips<T>::kMostInputs &&
-         Strips<T>::suits(static_cast<const T*>(args.visible), args.visibles, share);
+void run_chains(GibbsChain a, int threads) {
+  const T* const states = static_cast<const T*>(a.visible);
+  const auto binary = [&] {
+    int others = 0;
+    for (int64_t i = 0; i < a.chains * a.visibles; ++i)
+      others |= (states[i] != 0) & (states[i] != 1);
+    return !others;
+  };
+  // Rounding the weights takes as long as about a hundred steps of a chain.
+  const bool worth = a.steps > 1 && a.chains * a.steps >= 128;
+  if (worth && !binary()) {  // after one step, only clamped units can be grey
+    GibbsChain first = a;
+    first.steps = 1, a.steps -= 1, a.first_step += 1;
+    run_plainly<T>(first, threads);
+  }
+  if (worth && binary() &&
+      (run_on_flips<std::uint16_t>(a, threads) || run_on_flips<uint32_t>(a, threads))) {
+    return;
+  }
+  run_plainly<T>(a, threads);
 }
 
 }  // namespace
 
 void gibbs_chain(const GibbsChain& args, const Context& context) {
-  visit_math(args.dtype, [&](auto t) {
-    using T = decltype(t);
-    (suits_strips<T>(args, context.threads) ? run_chains<T, Strips<T>>
-                                            : run_chains<T, Panels<T>>)(args, context.threads);
-  });
+  visit_math(args.dtype, [&](auto t) { run_chains<decltype(t)>(args, context.threads); });
 }
 
 }  // namespace regdeep::REGDEEP_ISA

@@ -1,389 +1,328 @@
-// Trains an RBM on many batches in one parallel region. `rbm/_update.py` has the same steps in
+// Trains an RBM on many batches in one parallel region. `rbm/_gradient.py` has the same steps in
 // Python.
 //
 // A thread owns whole panels of hidden units, whose weights then never leave its cache. Sums across
-// panels are added in the panels' order, so the number of threads changes no bit.
-#include <optional>
-
+// panels are added as one fixed tree, so the number of threads changes no bit.
 #include "common/kernels.h"
-#include "common/product.h"
 #include "common/threads.h"
+#include "gibbs/descent.h"
 #include "gibbs/draw.h"
 #include "gibbs/feedback.h"
 
 namespace regdeep::REGDEEP_ISA {
 namespace {
 
-// A padded copy of a vector, or zeros for null, that is written back at the end.
-template <class T>
-class Padded : public std::vector<T> {
- public:
-  Padded(void* source, int64_t count, int64_t room)
-      : std::vector<T>(room), source_(static_cast<T*>(source)), count_(source ? count : 0) {
-    std::copy_n(source_, count_, this->begin());
-  }
-  ~Padded() { std::copy_n(this->begin(), count_, source_); }
-
- private:
-  T* const source_;
-  const int64_t count_;
-};
+// The most panels that a thread can sum alone, as one subtree, with no thread's share any larger.
+int64_t subtree_span(int64_t panels, int64_t threads) {
+  const auto most = [&](int64_t span) {
+    return lesser(ceil_div(ceil_div(panels, span), threads) * span, panels);
+  };
+  int64_t span = 1;
+  while (span < panels && most(2 * span) == most(1)) span *= 2;
+  return span;
+}
 
 template <class T>
 class Trainer {
  public:
   using V = Vec<T>;
-  static constexpr int kColumns = Panels<T>::kColumns;
+  static constexpr int kColumns = Panels<T>::kColumns, kLeaf = Feedback<T>::kLeaf;
+  static constexpr int64_t kMark = Lists<T>::kMark;
 
-  Trainer(const RbmTraining& args, int threads)
+  Trainer(const RbmTraining& args, int threads, const Divergence* divergence = nullptr)
       : a(args),
-        most_chains(round_up(a.chains ? a.chain_count : a.batch, kLanes<T>)),
-        most_rows(round_up(a.batch, kLanes<T>) + most_chains),
-        // Wide enough for any Panels, and with rows that do not share a cache set.
-        pitch(round_up(a.visibles, kColumns) + 16),
-        feature_pitch(a.basis ? round_up(a.features, kColumns) + 16 : pitch),
-        depth(round_up(a.features, 16)),
-        weights(a.features, a.hiddens, depth),
-        velocity(a.velocity[0] ? a.features : 0, a.hiddens),
-        hidden(most_rows, a.hiddens),
-        visible_bias(a.visible_bias, a.visibles, pitch),
-        hidden_bias(a.hidden_bias, a.hiddens, weights.width),
-        visible_velocity(a.velocity[1], a.visibles, pitch),
-        hidden_velocity(a.velocity[2], a.hiddens, weights.width),
-        feature_offset(a.feature_offset, a.features, depth),
-        hidden_offset(a.hidden_offset, a.hiddens, weights.width),
-        visible(most_rows * pitch),
-        projected(a.basis ? most_rows * feature_pitch : 0),
-        features(a.basis ? projected.data() : visible.data()),
-        columns(depth * most_rows),
-        states(most_chains * weights.width),
-        partial(weights.count * depth * most_chains),
-        input(most_chains * feature_pitch),
-        drift(weights.count * a.features * kLanes<T>),
-        visible_gradient(pitch),
-        shares(most_rows),
-        by_row(most_rows, a.features),
-        by_column(depth, most_rows) {
-    // The units that pad the last panel are never on.
-    std::fill(hidden_bias.begin() + a.hiddens, hidden_bias.end(), T(-1e30));
-    for (int64_t c = 0; a.chains && c < a.chain_count; ++c) {
-      std::copy_n(static_cast<T*>(a.chains) + c * a.hiddens, a.hiddens, &states[c * weights.width]);
-    }
-    if (a.basis) {
-      projection.emplace(a.visibles, a.features);
-      expansion.emplace(a.features, a.visibles);
-      for (int64_t p = 0; p < projection->count; ++p)
-        projection->pack_transposed(p, static_cast<const T*>(a.basis));
-      for (int64_t p = 0; p < expansion->count; ++p)
-        expansion->pack(p, static_cast<const T*>(a.basis));
-    }
+        once(divergence),
+        most_chains(a.chain_count ? a.chain_count : a.batch),
+        most_rows(a.batch + most_chains),
+        model(args, most_rows, once),
+        span(subtree_span(weights.count, threads)),
+        nodes(ceil_div(weights.count, span)),
+        visible(most_rows, a.visibles),
+        projected(a.basis ? most_rows : 0, a.features),
+        features(a.basis ? projected : visible),
+        states(weights.count * kColumns / kLeaf * most_chains),
+        partial((nodes * most_chains + 1) * model.feature_pitch) {
+    each_persistent([](T& state, uint64_t& word, int bit) { word |= uint64_t(state != 0) << bit; });
     for (int t = 0; t < threads; ++t) {
-      owns.push_back({{a.kind, a.visibles},
-                      {most_chains, kColumns},
-                      {a.basis ? most_rows : 0, greater(a.visibles, a.features)}});
+      owns.push_back(
+          {{a.kind, a.visibles},
+           {most_chains, span},
+           {lesser(a.features, kFeaturesAtOnce), most_rows},
+           Scratch<T>((a.basis ? kRowsAtOnce : 1) * greater(model.pitch, model.feature_pitch)),
+           Scratch<T>(kFeaturesAtOnce * kColumns)});
     }
   }
 
   ~Trainer() {
-    for (int64_t c = 0; a.chains && c < a.chain_count; ++c) {
-      std::copy_n(&states[c * weights.width], a.hiddens, static_cast<T*>(a.chains) + c * a.hiddens);
-    }
+    each_persistent([](T& state, uint64_t& word, int bit) { state = T(word >> bit & 1); });
   }
 
   void run(const Team& team) {
     [[maybe_unused]] const FlushDenormals flush;
-    team.each(weights.count, [&](int64_t p) {
-      weights.pack_transposed(p, static_cast<T*>(a.weight));
-      if (a.velocity[0]) velocity.pack_transposed(p, static_cast<T*>(a.velocity[0]));
-    });
+    each_panel(team, [&](int64_t p) { model.pack(p); });
     for (int64_t first = 0; first < a.rows; first += a.batch) {
       const int64_t rows = lesser(a.batch, a.rows - first);
-      learn(team, {first, rows, a.chains ? a.chain_count : rows,
+      learn(team, {first, rows, a.chain_count && !a.known ? a.chain_count : rows,
                    uint32_t(a.first_update + first / a.batch)});
     }
-    team.each(weights.count, [&](int64_t p) {
-      weights.unpack_transposed(p, static_cast<T*>(a.weight));
-      if (a.velocity[0]) velocity.unpack_transposed(p, static_cast<T*>(a.velocity[0]));
-    });
+    each_panel(team, [&](int64_t p) { model.unpack(p); });
   }
 
  private:
-  // Buffers hold the batch's `rows` of data, and then its chains.
+  static constexpr int64_t kRowsAtOnce = 32, kFeaturesAtOnce = Lists<T>::kMostTransposed;
+
+  // Lists and buffers hold the batch's `rows` of data, and then its chains.
   struct Batch {
     int64_t first, rows, chains;
     uint32_t update;
 
     int64_t all() const { return rows + chains; }
-    int64_t blocks() const { return ceil_div(chains, kLanes<T>); }
   };
   struct Own {
     LayerDraw<T> draw;
     Feedback<T> feedback;
-    ActiveUnits<T> active;
+    Lists<T> columns;           // of kFeaturesAtOnce features
+    Scratch<T> rows, gradient;  // of kRowsAtOnce and kFeaturesAtOnce
   };
+
+  template <class Work>
+  void each_panel(const Team& team, Work work) const {
+    team.range(nodes, [&](int64_t begin, int64_t end) {
+      for (int64_t p = begin * span; p < lesser(end * span, weights.count); ++p) work(p);
+    });
+  }
+  // Calls work(begin, end) with this thread's share of `count` columns of a list.
+  template <class Work>
+  static void share_marks(const Team& team, int64_t count, Work work) {
+    team.range(ceil_div(count, kMark), [&](int64_t begin, int64_t end) {
+      work(begin * kMark, lesser(end * kMark, count));
+    });
+  }
+  template <class Visit>
+  void each_persistent(Visit visit) {
+    for (int64_t c = 0; a.chains && c < a.chain_count; ++c) {
+      for (int64_t j = 0; j < a.hiddens; ++j) {
+        visit(static_cast<T*>(a.chains)[c * a.hiddens + j], states[j / kLeaf * most_chains + c],
+              int(j % kLeaf));
+      }
+    }
+  }
 
   void learn(const Team& team, const Batch& b) {
     Own& own = owns[team.member];
+    const T* const start = once ? static_cast<const T*>(once->start) : nullptr;
     if (team.member == 0) weigh(b);
     team.range(b.rows, [&](int64_t begin, int64_t end) { read_data(own, b, begin, end); });
+    team.each(start ? b.chains : 0,
+              [&](int64_t c) { visible.find(b.rows + c, start + c * a.visibles); });
     team.wait();
+    if (team.size > 1) features.fetch(0, b.rows);
     for (uint32_t step = 0; step < a.steps; ++step) {
-      team.each(weights.count, [&](int64_t p) {
+      each_panel(team, [&](int64_t p) {
         if (step == 0) infer(p, 0, b.rows);
-        if (step > 0) infer(p, b.rows, b.chains);
-        if (step > 0 || !a.chains) draw_hidden(p, b, step > 0 ? b.rows : 0, 2 * step);
-        own.feedback.multiply(weights.row(p, 0), depth, weights.columns(p), &states[p * kColumns],
-                              weights.width, b.blocks(),
-                              partial.vectors() + p * depth * b.blocks());
+        if (step > 0 || start) infer(p, b.rows, b.chains);
+        if (step > 0 || !a.chains) draw_hidden(p, b, step > 0 || start ? b.rows : 0, 2 * step);
       });
-      team.wait();
-      team.each(depth / kLanes<T>, [&](int64_t i) { add_partials(b, i * kLanes<T>); });
+      team.each(nodes, [&](int64_t node) { feed_back(own, b, node); });
       team.wait();
       team.range(b.chains, [&](int64_t begin, int64_t end) {
         draw_visible(own, b, 2 * step + 1, begin, end);
       });
       team.wait();
+      if (team.size > 1) features.fetch(b.rows, b.all());
     }
-    team.each(weights.count, [&](int64_t p) {
+    update(team, own, b);
+  }
+
+  void update(const Team& team, Own& own, const Batch& b) {
+    share_marks(team, a.visibles, [&](int64_t begin, int64_t end) {
+      model.sum_visible(visible, b.all(), begin, end);
+    });
+    if (a.feature_offset) {
+      share_marks(team, a.features,
+                  [&](int64_t begin, int64_t end) { model.centre(features, b.rows, begin, end); });
+      team.wait();
+    }
+    each_panel(team, [&](int64_t p) {
       infer(p, b.rows, b.chains);
       if (a.chains) draw_hidden(p, b, b.rows, 2 * a.steps);
+      model.weigh_hidden(p, b.rows, b.all());
     });
-    team.each(depth / kLanes<T>, [&](int64_t i) { list_columns(b, i * kLanes<T>); });
-    team.wait();
-    team.each(weights.count, [&](int64_t p) { update_panel(b, p); });
-    team.range(ceil_div(a.visibles, kLanes<T>),
-               [&](int64_t begin, int64_t end) { sum_visible(b, begin, end); });
-    team.wait();
-    team.range(ceil_div(a.visibles, kLanes<T>), [&](int64_t begin, int64_t end) {
-      update_visible_bias(begin * kLanes<T>, lesser(end * kLanes<T>, a.visibles));
+    // Each thread sorts the features for itself, which takes less time than to share them.
+    team.range(nodes, [&](int64_t, int64_t) {
+      for (int64_t first = 0; first < a.features; first += kFeaturesAtOnce) {
+        const int64_t count = lesser(kFeaturesAtOnce, a.features - first);
+        own.columns.transpose(features, b.all(), first, first + count);
+        each_panel(team, [&](int64_t p) {
+          model.move_weights(p, first, count, own.columns, b.all(), own.gradient);
+        });
+      }
     });
+    each_panel(team, [&](int64_t p) { model.move_hidden_bias(p); });
+    team.wait();
+    share_marks(team, a.visibles,
+                [&](int64_t begin, int64_t end) { model.move_visible_bias(begin, end); });
   }
 
   // Each row's share of the gradient. Those of the chains are negative, and cancel the data's.
   void weigh(const Batch& b) {
-    total = 0;
+    std::vector<T>& shares = model.shares;
+    T& total = model.total = 0;
     for (int64_t n = 0; n < b.rows; ++n) {
-      total += shares[n] =
-          (a.row_weights ? static_cast<const T*>(a.row_weights)[b.first + n] : 1) / T(b.rows);
+      const T weight = a.row_weights ? static_cast<const T*>(a.row_weights)[b.first + n] : 1;
+      total += shares[n] = (once ? -weight : weight) / T(b.rows);
     }
     for (int64_t c = 0; c < b.chains; ++c)
-      shares[b.rows + c] = a.chains ? -total / T(b.chains) : -shares[c];
+      shares[b.rows + c] = a.chain_count && !a.known ? -total / T(b.chains) : -shares[c];
   }
+
+  int64_t place(int64_t row) const { return (a.index ? a.index[row] : row) * a.visibles; }
 
   void read_data(Own& own, const Batch& b, int64_t begin, int64_t end) {
-    for (int64_t n = begin; n < end; ++n) {
-      const int64_t row = a.index ? a.index[b.first + n] : b.first + n;
-      std::copy_n(static_cast<const T*>(a.data) + row * a.visibles, a.visibles,
-                  &visible[n * pitch]);
+    const T* const data = static_cast<const T*>(a.data);
+    for (int64_t n = begin, row = b.first + n; n < end; ++n, ++row) {
+      if (const int64_t* const at = a.sparse.starts) {
+        visible.copy(n, a.sparse.sites + at[row], data + at[row], at[row + 1] - at[row]);
+      } else {
+        if (n + 1 < end)
+          prefetch(data + place(row + 1), lesser<int64_t>(a.visibles, 1024) * sizeof(T));
+        visible.find(n, data + place(row));
+      }
     }
-    list_rows(own, begin, end);
+    project(own, begin, end);
   }
 
-  void list_rows(Own& own, int64_t begin, int64_t end) {
-    if (a.basis) {
-      projection->multiply(&visible[begin * pitch], pitch, end - begin, own.active,
-                           features + begin * feature_pitch, feature_pitch);
+  // Calls use(row, its product with `matrix`) for rows [begin, end) of `lists`.
+  template <class Use>
+  static void through(const Panels<T>& matrix, const Lists<T>& lists, Own& own, int64_t begin,
+                      int64_t end, Use use) {
+    for (int64_t first = begin; first < end; first += kRowsAtOnce) {
+      const int64_t last = lesser(first + kRowsAtOnce, end);
+      std::fill_n(own.rows.data(), (last - first) * matrix.width, T(0));
+      for (int64_t p = 0; p < matrix.count; ++p) {
+        lists.multiply(first, last, matrix, p, matrix.inputs, Lists<T>::kFar, 1,
+                       &own.rows[p * kColumns], matrix.width);
+      }
+      for (int64_t n = first; n < last; ++n) use(n, &own.rows[(n - first) * matrix.width]);
     }
-    for (int64_t n = begin; n < end; ++n) by_row.find(n, features + n * feature_pitch, a.features);
+  }
+
+  void project(Own& own, int64_t begin, int64_t end) {
+    if (!a.basis) return;
+    through(*model.projection, visible, own, begin, end,
+            [&](int64_t n, const T* row) { projected.find(n, row); });
   }
 
   // Leaves the hidden units' 1 / p in rows [first, first + count) of `hidden`.
   void infer(int64_t p, int64_t first, int64_t count) {
-    V* const to = reinterpret_cast<V*>(hidden.row(p, 0));
-    const int wide = weights.columns(p) / kLanes<T>;
-    weights.multiply_panel(p, a.features, features, feature_pitch, by_row, first, first + count,
-                           [&](int64_t n, int k, V sum) { to[n * wide + k] = sum; });
-    for (int64_t n = first; n < first + count; ++n) {
-      for (int k = 0; k < wide; ++k) {
-        to[n * wide + k] =
-            odds_against<T>(to[n * wide + k] + load(&hidden_bias[p * kColumns + k * kLanes<T>]));
+    const int width = weights.columns(p);
+    T* const to = model.hidden.row(p, first);
+    for (int64_t n = 0; n < count; ++n) {
+      for (int j = 0; j < width; j += kLanes<T>) {
+        store(to + n * width + j, load(&model.hidden_bias[p * kColumns + j]));
       }
+    }
+    const int64_t block = features.block(first, first + count, a.features);
+    features.multiply(first, first + count, weights, p, a.features, block, 1, to, width);
+    for (int64_t j = 0; j < count * width; j += kLanes<T>) {
+      store(to + j, odds_against<T>(load(to + j)));
     }
   }
 
   void draw_hidden(int64_t p, const Batch& b, int64_t first, uint32_t half_step) {
-    float room[kColumns + kPhiloxSpan];
-    for (int64_t c = 0; c < b.chains; ++c) {
-      const float* const u = Stream{*a.key, uint32_t(c), half_step, b.update}.fill(
-          room, p * kColumns, p * kColumns + weights.columns(p));
-      for (int j = 0, end = weights.columns(p); j < end; j += kLanes<T>) {
-        store(&states[c * weights.width + p * kColumns + j],
-              bernoulli<T>(u + j, load(hidden.row(p, first + c) + j)));
+    for (int j = 0, width = weights.columns(p); j < width; j += kLeaf) {
+      const int64_t unit = p * kColumns + j;
+      for (int64_t c = 0; c < b.chains; ++c) {
+        states[unit / kLeaf * most_chains + c] =
+            draw_bits<T>({*a.key, uint32_t(c), half_step, b.update}, unit, lesser(kLeaf, width - j),
+                         reinterpret_cast<const V*>(model.hidden.row(p, first + c) + j));
       }
     }
   }
 
-  void add_partials(const Batch& b, int64_t i) {
-    const int64_t blocks = b.blocks();
-    V* const sums = partial.vectors() + i * blocks;
-    for (int64_t block = 0; block < blocks; ++block) {
-      V square[kLanes<T>] = {};
-      for (int64_t p = 0; p < weights.count; ++p) {
-        REGDEEP_UNROLL for (int l = 0; l < kLanes<T>; ++l) square[l] +=
-            sums[(p * depth + l) * blocks + block];
+  T* input(int64_t node, int64_t chain) const {
+    return &partial[(node * most_chains + chain) * model.feature_pitch];
+  }
+
+  void feed_back(Own& own, const Batch& b, int64_t node) {
+    const int64_t first = node * span * kColumns,
+                  end = lesser(first + span * kColumns, weights.width);
+    for (int64_t unit = first; unit < end; unit += kLeaf) {
+      for (int64_t c = 0; c < b.chains; ++c) {
+        own.feedback.set((unit - first) / kLeaf, c, states[unit / kLeaf * most_chains + c]);
       }
-      transpose<T>(square);
-      REGDEEP_UNROLL for (int l = 0; l < kLanes<T>; ++l)
-          store(&input[(block * kLanes<T> + l) * feature_pitch + i], square[l]);
     }
+    own.feedback.multiply(weights, node * span, span, b.chains, input(node, 0),
+                          model.feature_pitch);
+  }
+
+  // The rest of the tree, whose root is a chain's input to the features.
+  T* add_nodes(int64_t c, T* root) const {
+    for (int64_t gap = 1; gap < nodes; gap *= 2) {
+      for (int64_t node = 0; node + gap < nodes; node += 2 * gap) {
+        const T *const left = input(node, c), *const right = input(node + gap, c);
+        T* const to = 2 * gap >= nodes ? root : input(node, c);
+        for (int64_t i = 0; i < a.features; i += kLanes<T>) {
+          __builtin_prefetch(left + i + model.feature_pitch),
+              __builtin_prefetch(right + i + model.feature_pitch);
+          store(to + i, load(left + i) + load(right + i));
+        }
+      }
+    }
+    return nodes > 1 ? root : input(0, c);
   }
 
   void draw_visible(Own& own, const Batch& b, uint32_t half_step, int64_t begin, int64_t end) {
-    T* const to = &visible[b.rows * pitch];
-    if (a.basis) {
-      expansion->multiply(&input[begin * feature_pitch], feature_pitch, end - begin, own.active,
-                          to + begin * pitch, pitch);
-    }
-    for (int64_t c = begin; c < end; ++c) {
-      own.draw((a.basis ? to : input.data()) + c * pitch, visible_bias.data(),
-               {*a.key, uint32_t(c), half_step, b.update}, to + c * pitch);
-    }
-    list_rows(own, b.rows + begin, b.rows + end);
-  }
-
-  void list_columns(const Batch& b, int64_t first) {
-    for (int64_t n = 0; n < b.all(); n += kLanes<T>) {
-      transpose_block(features + n * feature_pitch + first, feature_pitch,
-                      &columns[first * most_rows + n], most_rows);
-    }
-    for (int64_t i = first; i < first + kLanes<T>; ++i)
-      by_column.find(i, &columns[i * most_rows], b.all());
-    if (!a.feature_offset || total == 0) return;
-    V mean = {};
-    for (int64_t n = 0; n < b.rows; ++n)
-      mean += load(features + n * feature_pitch + first) * shares[n];
-    store(&feature_offset[first], follow(load(&feature_offset[first]), mean / total));
-  }
-
-  V follow(V offset, V mean) const { return offset + T(a.offset_rate) * (mean - offset); }
-
-  // Turns 1 / p into each row's term of the hidden gradient, and leaves their sums in `change`.
-  template <int kWide>
-  void weigh_hidden(const Batch& b, int64_t p, V* change) {
-    V real[kWide], mean[kWide] = {}, centre[kWide], sum[kWide] = {}, lane = {};
-    for (int l = 0; l < kLanes<T>; ++l) lane[l] = l;
-    for (int k = 0; k < kWide; ++k)
-      real[k] = lane < T(a.hiddens - p * kColumns - k * kLanes<T>) ? splat<T>(1) : V{};
-    V* const rows = reinterpret_cast<V*>(hidden.row(p, 0));
-    for (int64_t n = 0; n < b.rows; ++n) {
-      const T share = shares[n];
-      REGDEEP_UNROLL for (int k = 0; k < kWide; ++k) {
-        mean[k] += (rows[n * kWide + k] = real[k] / rows[n * kWide + k]) * share;
+    const auto draw = [&](int64_t n, T* row) {
+      const int64_t c = n - b.rows;
+      own.draw(row, model.visible_bias.data(), {*a.key, uint32_t(c), half_step, b.update}, row);
+      if (a.known) {
+        const std::uint8_t* __restrict const known = a.known + place(b.first + c);
+        for (int64_t i = 0, count = a.visibles; i < count; ++i) row[i] = known[i] ? row[i] : 0;
       }
-    }
-    V pushed[kWide];
-    for (int k = 0; k < kWide; ++k) {
-      T* const offset = &hidden_offset[p * kColumns + k * kLanes<T>];
-      if (total != 0 && a.hidden_offset) store(offset, follow(load(offset), mean[k] / total));
-      pushed[k] = centre[k] = load(offset);
-      if (total != 0)
-        pushed[k] -= real[k] * T(a.sparsity_cost) * (T(a.sparsity_target) - mean[k] / total);
-    }
-    for (int64_t n = 0; n < b.all(); ++n) {
-      const T share = shares[n];
-      REGDEEP_UNROLL for (int k = 0; k < kWide; ++k) {
-        V& term = rows[n * kWide + k];
-        sum[k] += term = (n < b.rows ? term - pushed[k] : real[k] / term - centre[k]) * share;
-      }
-    }
-    std::copy_n(sum, kWide, change);
-  }
-
-  void update_panel(const Batch& b, int64_t p) {
-    const int wide = weights.columns(p) / kLanes<T>;
-    V change[Panels<T>::kVectors], shift[Panels<T>::kVectors] = {};
-    hidden.visit_width(p, [&](auto n) { weigh_hidden<n()>(b, p, change); });
-
-    V* const w = reinterpret_cast<V*>(weights.row(p, 0));
-    V* const speed = reinterpret_cast<V*>(velocity.row(p, 0));
-    const T lr = T(a.lr[0]), momentum = T(a.momentum), decay = T(a.weight_decay);
-    const bool centred = a.feature_offset, moving = a.velocity[0];
-    const auto sweep = [&](auto finish, bool skip_empty) {
-      hidden.multiply_panel(p, b.all(), columns.data(), most_rows, by_column, 0, a.features, finish,
-                            skip_empty);
+      visible.find(n, row);
+      if (once) std::copy_n(row, a.visibles, static_cast<T*>(once->end) + c * a.visibles);
     };
-    if (!centred && !moving && decay == 0) {
-      sweep([=](int64_t i, int k, V sum) { w[i * wide + k] += lr * sum; }, true);
-    } else {
-      V* const drifts = drift.vectors() + p * a.features;
-      std::fill_n(drifts, centred ? a.features : 0, V{});
-      sweep(
-          [&](int64_t i, int k, V gradient) {
-            if (centred) {
-              gradient -= feature_offset[i] * change[k];
-              shift[k] += feature_offset[i] * gradient;
-              drifts[i] += gradient * load(&hidden_offset[p * kColumns + k * kLanes<T>]);
-            }
-            gradient -= decay * w[i * wide + k];
-            if (moving) gradient = speed[i * wide + k] = momentum * speed[i * wide + k] + gradient;
-            w[i * wide + k] += lr * gradient;
-          },
-          false);
+    for (int64_t c = begin; c < end; ++c) {
+      T* const row = add_nodes(c, own.rows.data());
+      a.basis ? projected.find(b.rows + c, row) : draw(b.rows + c, row);
     }
-    for (int k = 0; k < wide; ++k) {
-      const int64_t j = p * kColumns + k * kLanes<T>;
-      store(&hidden_velocity[j], momentum * load(&hidden_velocity[j]) + change[k] - shift[k]);
-      store(&hidden_bias[j], load(&hidden_bias[j]) + T(a.lr[2]) * load(&hidden_velocity[j]));
-    }
-  }
-
-  void sum_visible(const Batch& b, int64_t begin, int64_t end) {
-    V* const sums = visible_gradient.vectors();
-    std::fill(sums + begin, sums + end, V{});
-    for (int64_t n = 0; n < b.all(); ++n) {
-      const T share = shares[n];
-      for (int64_t i = begin; i < end; ++i)
-        sums[i] += load(&visible[n * pitch + i * kLanes<T>]) * share;
-    }
-  }
-
-  void update_visible_bias(int64_t begin, int64_t end) {
-    T* const gradient = visible_gradient.data();
-    for (int64_t i = a.basis ? 0 : begin; a.feature_offset && i < (a.basis ? a.features : end);
-         ++i) {
-      V lanes = {};
-      for (int64_t p = 0; p < weights.count; ++p) lanes += drift.vectors()[p * a.features + i];
-      const T sum = lane_sum<T>(lanes);
-      if (!a.basis) gradient[i] -= sum;
-      for (int64_t v = begin; a.basis && v < end; v += kLanes<T>) {
-        store(gradient + v,
-              load(gradient + v) - sum * load(expansion->row(v / kColumns, i) + v % kColumns));
-      }
-    }
-    for (int64_t v = begin; v < end; v += kLanes<T>) {
-      store(&visible_velocity[v], T(a.momentum) * load(&visible_velocity[v]) + load(gradient + v));
-      store(&visible_bias[v], load(&visible_bias[v]) + T(a.lr[1]) * load(&visible_velocity[v]));
-    }
+    if (a.basis) through(*model.expansion, projected, own, b.rows + begin, b.rows + end, draw);
+    project(own, b.rows + begin, b.rows + end);
   }
 
   const RbmTraining& a;
-  const int64_t most_chains, most_rows, pitch, feature_pitch, depth;
-  Panels<T> weights, velocity, hidden;
-  std::optional<Panels<T>> projection, expansion;
-  Padded<T> visible_bias, hidden_bias, visible_velocity, hidden_velocity, feature_offset,
-      hidden_offset;
-  Zeros<T> visible, projected;  // (rows, visibles) and its product with the basis
-  T* const features;            // whichever of those the weights act on
-  Zeros<T> columns;             // the transpose of `features`
-  Zeros<T> states;              // (chains, hiddens)
-  Zeros<T> partial, input;      // each panel's input to the features, and their sum
-  Zeros<T> drift;               // for each panel and feature, lanes of gradient . hidden_offset
-  Zeros<T> visible_gradient;
-  std::vector<T> shares;
-  T total = 0;
-  ActiveUnits<T> by_row, by_column;
+  const Divergence* const once;  // null in training
+  const int64_t most_chains, most_rows;
+  Descent<T> model;
+  const Panels<T>& weights = model.weights;
+  const int64_t span, nodes;    // a thread owns whole nodes of `span` panels
+  Lists<T> visible, projected;  // the batch, and its product with the basis
+  Lists<T>& features;           // whichever of those the weights act on
+  Zeros<uint64_t> states;       // (leaves, chains), a bit for each hidden unit
+  Scratch<T> partial;           // (nodes, chains): inputs to the features
   std::vector<Own> owns;
 };
 
-}  // namespace
-
-void train_rbm(const RbmTraining& args, const Context& context) {
+void run_trainer(const RbmTraining& args, const Context& context, const Divergence* once) {
   const bool little = double(args.features + 64) * args.hiddens * args.batch < 1 << 19;
   const int threads = little ? 1 : context.threads;
   visit_math(args.dtype, [&](auto t) {
-    Trainer<decltype(t)> trainer(args, threads);
+    Trainer<decltype(t)> trainer(args, threads, once);
     parallel_team(threads, [&](const Team& team) { trainer.run(team); });
   });
+}
+
+}  // namespace
+
+void train_on_entries(const RbmTraining& args, const Context& context);
+
+void train_rbm(const RbmTraining& args, const Context& context) {
+  args.sparse.only ? train_on_entries(args, context) : run_trainer(args, context, nullptr);
+}
+
+void divergence(const Divergence& args, const Context& context) {
+  run_trainer(args.training, context, &args);
 }
 
 }  // namespace regdeep::REGDEEP_ISA

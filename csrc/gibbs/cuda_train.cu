@@ -1,10 +1,17 @@
 // Contrastive divergence on a GPU: the launches of many batches, with no return to Python.
-// `rbm/_update.py` has the same steps in torch's operators.
+// `rbm/_gradient.py` has the same steps in torch's operators.
 #include "gibbs/layer.cuh"
 #include "gibbs/update.cuh"
 
 namespace regdeep::cuda {
 namespace {
+
+template <class T>
+__global__ void __launch_bounds__(kTileThreads)
+    forget_unknown(T* const states, const Rows<std::uint8_t> known) {
+  const int64_t at = int64_t(blockIdx.x) * kTileThreads + threadIdx.x;
+  if (at < known.count * known.width && !known[at / known.width][at % known.width]) states[at] = 0;
+}
 
 template <class T>
 class Trainer {
@@ -26,7 +33,7 @@ class Trainer {
   void learn(int64_t first, const T* start = nullptr, Fault data_fault = {},
              Fault start_fault = {}) {
     const int64_t rows = lesser(a.batch, a.rows - first);
-    const int64_t chains = a.chain_count ? a.chain_count : rows;
+    const int64_t chains = a.chain_count && !a.known ? a.chain_count : rows;
     update_ = uint32_t(a.first_update + first / a.batch);
     Rows<T> visible = data(first, rows), features = visible;
     if (a.basis) features = {at(room_.data_features) + first * a.features, rows, a.features};
@@ -35,7 +42,7 @@ class Trainer {
     up(features, hidden, a.chain_count ? nullptr : states_, 0, data_fault);
     if (start) up({start, chains, a.visibles}, nullptr, states_, 0, start_fault);
     for (uint32_t step = 1; step <= a.steps; ++step) {
-      down(chains, 2 * step - 1);
+      down(chains, known(first, rows), 2 * step - 1);
       if (a.basis) project({visible_, chains, a.visibles}, features_);
       up({features_, chains, a.features}, step == a.steps ? hidden + rows * a.hiddens : nullptr,
          a.chains || step < a.steps ? states_ : nullptr, 2 * step);
@@ -49,11 +56,15 @@ class Trainer {
  private:
   T* at(int64_t offset) const { return static_cast<T*>(a.workspace) + offset; }
 
-  Rows<T> data(int64_t first, int64_t rows) const {
-    const T* const all = static_cast<const T*>(a.data);
-    if (a.index) return {all, rows, a.visibles, a.index + first};
+  template <class Value>
+  Rows<Value> part(const Value* all, int64_t first, int64_t rows) const {
+    if (a.index || !all) return {all, rows, a.visibles, all ? a.index + first : nullptr};
     return {all + first * a.visibles, rows, a.visibles};
   }
+  Rows<T> data(int64_t first, int64_t rows) const {
+    return part(static_cast<const T*>(a.data), first, rows);
+  }
+  Rows<std::uint8_t> known(int64_t first, int64_t rows) const { return part(a.known, first, rows); }
   Rows<T> weight() const { return {static_cast<const T*>(a.weight), a.hiddens, a.features}; }
   Rows<T> basis() const { return {static_cast<const T*>(a.basis), a.features, a.visibles}; }
 
@@ -78,7 +89,7 @@ class Trainer {
     launch_layer<Run::kAlong>(hidden, context_);
   }
 
-  void down(int64_t chains, uint32_t half_step) const {
+  void down(int64_t chains, Rows<std::uint8_t> known, uint32_t half_step) const {
     Rows<T> input = {states_, chains, a.hiddens};
     if (a.basis) {
       Layer<T> product = layer(input, weight(), a.features);
@@ -90,6 +101,7 @@ class Trainer {
         layer(input, a.basis ? basis() : weight(), a.visibles, a.visible_bias, half_step);
     const bool categorical = a.kind.family == Family::kCategorical;
     (categorical ? units.activation : units.state) = visible_;
+    units.known = known;
     units.gaussian = a.kind.family == Family::kGaussian;
     launch_layer<Run::kAcross>(units, context_);
     if (!categorical) return;
@@ -99,6 +111,9 @@ class Trainer {
     draw.input = draw.state = visible_;
     draw.key = a.key, draw.half_step = half_step, draw.update = update_;
     gibbs_draw(draw, context_);
+    if (!known.head) return;
+    launch(forget_unknown<T>, ceil_div(chains * a.visibles, kTileThreads), dim3(kTileThreads), 0,
+           context_, visible_, known);
   }
 
   void update(Rows<T> visible, Rows<T> features, int64_t first) const {
@@ -111,7 +126,7 @@ class Trainer {
     b.hidden = at(room_.hidden), b.hiddens = a.hiddens;
     b.row_weights = a.row_weights ? static_cast<const T*>(a.row_weights) + first : nullptr;
     b.basis = static_cast<const T*>(a.basis);
-    b.persistent = a.chain_count > 0;
+    b.persistent = a.chain_count > 0 && !a.known;
     b.weight = moving(a.weight, 0);
     b.visible_bias = moving(a.visible_bias, 1);
     b.hidden_bias = moving(a.hidden_bias, 2);
@@ -134,7 +149,10 @@ class Trainer {
 
 }  // namespace
 
+void train_on_entries(const RbmTraining& args, const Context& context);
+
 void train_rbm(const RbmTraining& args, const Context& context) {
+  if (args.sparse.only) return train_on_entries(args, context);
   visit_math(args.dtype, [&](auto t) {
     Trainer<decltype(t)> trainer(args, context);
     for (int64_t first = 0; first < args.rows; first += args.batch) trainer.learn(first);

@@ -7,8 +7,25 @@
 #include "common/exp.h"
 #include "common/philox.h"
 #include "gibbs/args.h"
+#include "gibbs/bits.h"
 
 namespace regdeep::REGDEEP_ISA {
+
+// One word of each of a span's counters.
+struct Span {
+  static constexpr int kVectors = kPhiloxLanes / kLanes<float>;
+  Vec<uint32_t> of[kVectors];
+
+  REGDEEP_INLINE Span operator^(Span other) const {
+    REGDEEP_UNROLL for (int v = 0; v < kVectors; ++v) other.of[v] ^= of[v];
+    return other;
+  }
+  REGDEEP_INLINE Span operator^(uint32_t key) const {
+    Span result;
+    REGDEEP_UNROLL for (int v = 0; v < kVectors; ++v) result.of[v] = of[v] ^ key;
+    return result;
+  }
+};
 
 struct VectorMultiply {
   using Words = Vec<uint32_t>;
@@ -29,8 +46,18 @@ struct VectorMultiply {
 
   REGDEEP_INLINE void operator()(Words a, uint32_t b, Words& high, Words& low) const {
     const Wide even = even_products(Wide(a), b), odd = even_products(Wide(a) >> 32, b);
+#if defined(__AVX512F__)
+    high = Words(_mm512_mask_shuffle_epi32(__m512i(odd), 0x5555, __m512i(even), _MM_PERM_CDAB));
+#elif defined(__AVX2__)
+    high = Words(_mm256_blend_epi32(__m256i(even >> 32), __m256i(odd), 0xaa));
+#else
     high = Words((even >> 32) | (odd & 0xffffffff00000000));
+#endif
     low = a * b;
+  }
+  REGDEEP_INLINE void operator()(const Span& a, uint32_t b, Span& high, Span& low) const {
+    REGDEEP_UNROLL for (int v = 0; v < Span::kVectors;
+                        ++v) (*this)(a.of[v], b, high.of[v], low.of[v]);
   }
 };
 
@@ -45,17 +72,29 @@ struct Stream {
     for (int l = 0; l < kLanes<float>; ++l) lane[l] = l;
     const int64_t start = begin - begin % kPhiloxSpan;
     for (int64_t span = start; span < end; span += kPhiloxSpan) {
-      for (int first = 0; first < kPhiloxLanes; first += kLanes<float>) {
-        Vec<uint32_t> words[4] = {lane + philox_block(uint32_t(span + first)), splat(chain),
-                                  splat(half_step), splat(update)};
-        philox(words, key, VectorMultiply());
-        for (int w = 0; w < 4; ++w) {
-          store(uniforms + (span - start) + w * kPhiloxLanes + first,
-                uniform<Vec<float>>(words[w]));
-        }
+      // The vectors of a span go through the rounds together, and share their keys.
+      Span words[4];
+      REGDEEP_UNROLL for (int v = 0; v < Span::kVectors; ++v) {
+        words[0].of[v] = lane + philox_block(uint32_t(span)) + v * kLanes<float>;
+        words[1].of[v] = splat(chain), words[2].of[v] = splat(half_step),
+        words[3].of[v] = splat(update);
+      }
+      philox(words, key, VectorMultiply());
+      REGDEEP_UNROLL for (int j = 0; j < kPhiloxSpan; j += kLanes<float>) {
+        store(uniforms + (span - start) + j,
+              uniform<Vec<float>>(words[j / kPhiloxLanes].of[j % kPhiloxLanes / kLanes<float>]));
       }
     }
     return uniforms + (begin - start);
+  }
+
+  // The uniforms of a vector of units that need not be neighbours.
+  Vec<float> pick(Vec<uint32_t> units) const {
+    Vec<uint32_t> words[4] = {units / kPhiloxSpan * kPhiloxLanes + units % kPhiloxLanes,
+                              splat(chain), splat(half_step), splat(update)};
+    philox(words, key, VectorMultiply());
+    const auto odd = (units & kPhiloxLanes) != 0, late = (units & 2 * kPhiloxLanes) != 0;
+    return uniform<Vec<float>>(late ? (odd ? words[3] : words[2]) : (odd ? words[1] : words[0]));
   }
 };
 
@@ -78,6 +117,19 @@ template <class T>
 REGDEEP_INLINE Vec<T> bernoulli(const float* uniforms, Vec<T> odds) {
   const Vec<T> ratio = widen<T>(uniforms) * odds;
   return ratio < 1 ? splat<T>(1) : ratio >= 1 ? Vec<T>{} : ratio;
+}
+
+// Draws `count` units of one span, from `first` on, as bits. Those past `count` may be set too.
+template <class T>
+REGDEEP_INLINE uint64_t draw_bits(const Stream& stream, int64_t first, int count,
+                                  const Vec<T>* odds) {
+  float room[kPhiloxSpan];
+  const float* const u = stream.fill(room, first, first + count);
+  uint64_t bits = 0;
+  for (int j = 0; j < count; j += kLanes<T>) {
+    bits |= uint64_t(lanes_below<T>(widen<T>(u + j) * odds[j / kLanes<T>], splat<T>(1))) << j;
+  }
+  return bits;
 }
 
 // Box and Muller's  sqrt(-2 ln u) cos(2 pi w),  for u and w in (0, 1).

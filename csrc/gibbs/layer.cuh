@@ -13,6 +13,7 @@ struct Layer {
   const T* bias;                        // may be null
   T *activation, *probability, *state;  // each (rows, units), or null
   bool gaussian;
+  Rows<std::uint8_t> known;  // on the way down; with a null head, all are
   const uint64_t* key;
   uint32_t half_step, update;
   Fault fault;  // for an input outside [0, 1], which becomes NaN
@@ -39,6 +40,9 @@ __global__ void __launch_bounds__(kTileThreads, sizeof(T) == 4 ? 2 : 1)
     const auto word = [&](uint32_t update) {
       return unit_word(*layer.key, uint32_t(unit), uint32_t(row), layer.half_step, update);
     };
+    if (kRun == Run::kAcross && layer.known.head && !layer.known[row][unit]) {
+      return layer.state[at] = 0;
+    }
     const uint32_t first = word(layer.update);
     layer.state[at] = kRun == Run::kAcross && layer.gaussian
                           ? activation + normal<T>(first, word(layer.update | kSecondUniform))

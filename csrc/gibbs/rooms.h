@@ -1,7 +1,7 @@
 // How the CUDA kernels of an RBM divide their workspace and their shared memory.
 #pragma once
 
-#include "gibbs/args.h"
+#include "gibbs/entries.h"
 
 namespace regdeep {
 
@@ -57,6 +57,28 @@ struct TrainingRoom {
     visible_change = take(a.visibles);
     shifts = take(a.feature_offset ? ceil_div(a.features, kLeastWide) * a.hiddens : 0);
     drifts = take(a.feature_offset ? ceil_div(a.hiddens, kLeastTall) * a.features : 0);
+  }
+};
+
+// The same for training on stored entries alone.
+struct EntryRoom {
+  int64_t elements = 0;
+  int64_t weight, pending;  // (visibles, hiddens); the second only if the update is deferred
+  int64_t bias_pending;     // (visibles)
+  int64_t stamps;           // (sites) 32-bit integers: the batches that a site has caught up with
+  int64_t hidden, states;   // as in TrainingRoom
+  int64_t inputs, drawn;    // (entries, categories), and the chains' value at each entry
+
+  explicit EntryRoom(const RbmTraining& a) {
+    const auto take = [&](int64_t count) { return (elements += count) - count; };
+    weight = take(a.visibles * a.hiddens);
+    pending = take(defers(a) ? a.visibles * a.hiddens : 0);
+    bias_pending = take(a.visibles);
+    stamps = take(a.visibles / a.kind.categories);
+    hidden = take(2 * a.batch * a.hiddens);
+    states = take(a.chains ? 0 : a.batch * a.hiddens);
+    inputs = take(a.sparse.entries * a.kind.categories);
+    drawn = take(a.sparse.entries);
   }
 };
 

@@ -38,13 +38,17 @@ def parameters(weight: Any, visible_bias: Any, hidden_bias: Any) -> tuple[Tensor
     )
 
 
-def draw_key(generator: torch.Generator | None, device: torch.device) -> Tensor:
-    """The Philox key of one call, on `device`."""
+def check_generator(generator: Any) -> None:
     if generator is not None and not isinstance(generator, torch.Generator):
         raise TypeError(
             f"generator must be a torch.Generator, got {generator!r}. "
             "For a seed, pass torch.Generator().manual_seed(seed)."
         )
+
+
+def draw_key(generator: torch.Generator | None, device: torch.device) -> Tensor:
+    """The Philox key of one call, on `device`."""
+    check_generator(generator)
     if generator is None:
         return torch.randint(2**63 - 1, (1,), device=device)
     if generator.device.type not in ("cpu", device.type):

@@ -17,8 +17,9 @@ _ONE_LAUNCH_WEIGHTS = 2**20
 _ONE_LAUNCH_WORK = 2**27
 # A native call returns after about this many multiply-adds on the CPU, or steps on a GPU, so that
 # Ctrl-C works.
-_CALL_WORK = 2**31
+_CALL_WORK = 2**33
 _CALL_STEPS = 2**12
+_LEAST_STEPS = 128
 
 
 def draw(
@@ -68,35 +69,44 @@ class Sampler:
         """The three gradients, and the chains' new state."""
         rows, count = data.shape[0], (data if chains is None else chains).shape[0]
         work = self.weight.numel() * (2 * rows + count * (2 * self.steps + 1))
-        if self.backend.is_cuda and rows and trains_natively(data.device, work, self.steps):
+        if rows and trains_natively(data.device, work, self.steps):
             return self._fused_divergence(data, chains)
         # The data's rows and then the chains', so that one product gives the whole gradient.
         visible = self.weight.new_empty((rows + count, self.weight.shape[1]))
         hidden = self._empty_hidden(rows + count)
         self._copy_in("data", data, visible[:rows])
+        on_gpu = self.backend.is_cuda  # where the chains leave their probabilities on their way
+        first, last = (hidden[:rows], hidden[rows:]) if on_gpu else (None, None)
         if chains is None:
-            start = visible[rows:].copy_(visible[:rows])
-            self._run(start, first=hidden[:rows], last=hidden[rows:])
+            self._run(visible[rows:].copy_(visible[:rows]), first=first, last=last)
         else:
-            self._run(self._copy_in("chains", chains, visible[rows:]), last=hidden[rows:])
+            self._run(self._copy_in("chains", chains, visible[rows:]), last=last)
 
+        most = len(hidden) + 1 if on_gpu else max(_LEAST_STEPS, _CALL_WORK // self.weight.numel())
+        missing = len(hidden) if not on_gpu else 0 if chains is None else rows
         with full_precision(data.device):
-            if chains is not None:
-                torch.addmm(self.hidden_bias, visible[:rows], self.weight.T, out=hidden[:rows])
-                hidden[:rows].sigmoid_()
+            for row in range(0, missing, most):
+                part = slice(row, min(row + most, missing))
+                torch.addmm(self.hidden_bias, visible[part], self.weight.T, out=hidden[part])
+                hidden[part].sigmoid_()
             shares = hidden.new_full((rows + count, 1), 1 / count if rows else 0.0)
             shares[:rows].fill_(-1 / max(rows, 1))
             hidden *= shares
-            gradients = hidden.T @ visible, visible.T @ shares[:, 0], hidden.sum(0)
+            (h, v), *rest = zip(hidden.split(most), visible.split(most), strict=True)
+            gradients = h.T @ v, visible.T @ shares[:, 0], hidden.sum(0)
+            for h, v in rest:
+                gradients[0].addmm_(h.T, v)
         return [*gradients, visible[rows:].clone()]
 
     def _fused_divergence(self, data: Tensor, chains: Tensor | None) -> list[Tensor]:
         gradients = [*map(torch.empty_like, (self.weight, self.visible_bias, self.hidden_bias))]
         end = self.weight.new_empty((data if chains is None else chains).shape)
+        data = dense(data, self.dtype)
+        start = None if chains is None else dense(chains, self.dtype)
         _C.divergence(
             self.backend,
             weight=self.weight,
-            data=dense(data, self.dtype),
+            data=data,
             visible_bias=self.visible_bias,
             hidden_bias=self.hidden_bias,
             weight_velocity=gradients[0],
@@ -104,12 +114,20 @@ class Sampler:
             hidden_velocity=gradients[2],
             key=self.key,
             steps=self.steps,
-            start=None if chains is None else dense(chains, self.dtype),
+            start=start,
             end=end,
-            data_fault=_faults.fault(self.backend, range_message("data")),
-            start_fault=_faults.fault(self.backend, range_message("chains")),
+            data_fault=self._watch("data", data),
+            start_fault=self._watch("chains", start),
         )
         return [*gradients, end]
+
+    def _watch(self, name: str, states: Tensor | None) -> _faults.Fault | None:
+        """Checks states on the CPU, and gives a GPU what it needs to report them."""
+        if self.backend.is_cuda:
+            return _faults.fault(self.backend, range_message(name))
+        if states is not None:
+            check_range(name, states)
+        return None
 
     def _copy_in(self, name: str, states: Tensor, into: Tensor) -> Tensor:
         if self.backend.is_cuda:
@@ -130,7 +148,7 @@ class Sampler:
     ) -> Tensor:
         """Advances `visible` in place, and returns the hidden state.
 
-        `first` and `last` get p(h | v) before and after.
+        On a GPU, `first` and `last` get p(h | v) before and after.
         """
         hidden, weight = self._empty_hidden(len(visible)), self.weight
         work = len(visible) * weight.numel()
@@ -145,22 +163,36 @@ class Sampler:
             with full_precision(weight.device):
                 self._run_on_cublas(visible, hidden, clamp, first, last)
             return hidden
-        most = _CALL_STEPS if on_gpu else max(4, _CALL_WORK // (work + 4096 * len(visible)))
-        for done in range(0, self.steps, most):
+        chains, most = len(visible), _CALL_STEPS
+        if not on_gpu:
+            # A call packs the weights, which pays after a few hundred steps of a chain.
+            budget = max(_LEAST_STEPS, _CALL_WORK // (weight.numel() + 4096))
+            chains = min(chains, max(_LEAST_STEPS, budget // min(self.steps, 32)))
+            most = budget // chains
+        calls = (
+            (row, done)
+            for row in range(0, len(visible), chains)
+            for done in range(0, self.steps, most)
+        )
+        for row, done in calls:
             count = min(most, self.steps - done)
             if on_gpu and done and not torch.cuda.is_current_stream_capturing():
                 torch.cuda.synchronize(weight.device)  # or minutes of work would queue up
+            parts = [visible, hidden, clamp]
+            if chains < len(visible):
+                parts = [t if t is None or t.dim() == 1 else t[row : row + chains] for t in parts]
             _C.gibbs_chain(
                 self.backend,
                 weight=weight,
-                visible=visible,
+                visible=parts[0],
                 visible_bias=self.visible_bias,
                 hidden_bias=self.hidden_bias,
-                clamp=clamp,
+                clamp=parts[2],
                 key=self.key,
                 first_step=done,
                 steps=count,
-                hidden=hidden,
+                first_chain=row,
+                hidden=parts[1],
                 first_probability=first if done == 0 else None,
                 last_probability=last if done + count == self.steps else None,
             )

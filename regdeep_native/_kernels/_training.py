@@ -37,7 +37,7 @@ def train_rbm(
     categories: int,
     basis: Tensor | None,
     data: Tensor,
-    index: Tensor | None,
+    rows: Mapping[str, Tensor | bool | None],
     row_weights: Tensor | None,
     batch: int,
     key: Tensor,
@@ -48,7 +48,8 @@ def train_rbm(
 ) -> None:
     """Runs `RbmTraining` of csrc/gibbs/args.h, which changes `parameters` and `memory` in place.
 
-    `memory` has any of `MEMORY`. `settings` are the struct's fields from `momentum` on.
+    `memory` has any of `MEMORY`. `settings` are the struct's fields from `momentum` on. `rows` says
+    how to read `data`: by `index` and `known`, or by `starts`, `sites` and `only_stored`.
     """
     weight, visible_bias, hidden_bias = parameters
     _C.train_rbm(
@@ -59,7 +60,6 @@ def train_rbm(
         hidden_bias=hidden_bias,
         key=key,
         steps=steps,
-        index=index,
         family=getattr(_C.Family, family),
         categories=categories,
         basis=basis,
@@ -69,6 +69,10 @@ def train_rbm(
         weight_lr=rates[0],
         visible_lr=rates[1],
         hidden_lr=rates[2],
+        **{
+            name: value.contiguous() if isinstance(value, Tensor) else value
+            for name, value in rows.items()
+        },
         **settings,
         **memory,
     )

@@ -1,9 +1,10 @@
 """Reads batches from data as users hold it, without converting or copying it whole."""
 
 import copy
+import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +15,35 @@ from .devices import send
 
 # Values that are read at once.
 CHUNK = 2**21
+
+
+def _spans(starts: Tensor, index: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """For rows `index` of a list with these `starts`: their own starts, and each entry's row among
+    them and place in the list. torch's own index_select reads every stored element for each batch.
+    """
+    index = send(index, starts.device)
+    first = starts[index].long()
+    lengths = starts[index + 1] - first
+    own = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
+    row = torch.repeat_interleave(lengths)
+    places = torch.arange(len(row), device=row.device).add_((first - own[:-1]).index_select(0, row))
+    return own, row, places
+
+
+class Entries(NamedTuple):
+    """The stored entries of a matrix, row after row. The sites rise within a row."""
+
+    starts: Tensor  # (rows + 1,)
+    sites: Tensor
+    values: Tensor
+
+    def take(self, index: Tensor) -> "Entries":
+        starts, _, places = _spans(self.starts, index)
+        return Entries(starts, *(part.index_select(0, places) for part in self[1:]))
+
+    def rows(self) -> Tensor:
+        """The row of each entry."""
+        return torch.repeat_interleave(self.starts.diff(), output_size=len(self.sites))
 
 
 class Rows:
@@ -93,17 +123,50 @@ class Rows:
         elif self._starts is None:
             batch = self._data.index_select(0, send(index, self._data.device))
         else:
-            batch = self._take_sparse(self._starts, send(index, self._data.device))
+            batch = self._take_sparse(self._starts, index, self._data.values())
         for function in self._maps:
             batch = function(batch)
         return batch
 
-    def _take_sparse(self, starts: Tensor, index: Tensor) -> Tensor:
-        # torch's own index_select reads every stored element for each batch.
-        lengths = starts[index + 1] - starts[index]
-        row = torch.repeat_interleave(lengths)
-        stored = torch.arange(len(row), device=row.device)
-        stored += (starts[index] - lengths.cumsum(0) + lengths)[row]
+    @property
+    def is_sparse(self) -> bool:
+        return self._starts is not None or hasattr(self._data, "tocsr")
+
+    def stored(self, index: Tensor) -> Tensor:
+        """Bools for these rows of sparse data: True where it stores a value, be it a zero."""
+        if self._starts is None:
+            part = self._data[index.cpu().numpy()]
+            part.data = np.ones(len(part.data), bool)
+            return as_tensor(self.name, part)
         values = self._data.values()
+        ones = values.new_ones((), dtype=torch.bool).expand(values.shape)
+        return self._take_sparse(self._starts, index, ones)
+
+    @functools.cached_property
+    def entries(self) -> Entries | None:
+        """Those of a sparse matrix, which are copied only if they are out of order."""
+        data = self._data
+        if not self.is_sparse or self._maps or data.ndim != 2:
+            return None
+        if self._starts is not None:
+            if data.dense_dim():
+                return None
+            entries = Entries(self._starts, data.indices()[1], data.values())
+        else:
+            if not data.has_canonical_format:
+                (data := data.copy()).sum_duplicates()
+            parts = data.indptr, data.indices[: data.nnz], data.data[: data.nnz]
+            entries = Entries(*(as_tensor(self.name, part) for part in parts))
+        if len(entries.sites):
+            low, high = torch.stack(torch.aminmax(entries.sites)).tolist()
+            if low < 0 or high >= data.shape[1]:
+                raise ValueError(
+                    f"{self.name} has {data.shape[1]} columns, but stores columns from {low} to "
+                    f"{high}."
+                )
+        return entries
+
+    def _take_sparse(self, starts: Tensor, index: Tensor, values: Tensor) -> Tensor:
+        _, row, places = _spans(starts, index)
         batch = values.new_zeros((len(index), *self._data.shape[1:]))
-        return batch.index_put_((row, *self._data.indices()[1:, stored]), values[stored])
+        return batch.index_put_((row, *self._data.indices()[1:, places]), values[places])

@@ -1,7 +1,9 @@
 """scikit-learn's BernoulliRBM on the native trainer, and the Eigen-RBM in the same form."""
 
+import contextlib
 import time
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -49,19 +51,20 @@ class BernoulliRBM(Versioned, neural_network.BernoulliRBM):
         Returns:
             The estimator itself.
         """
-        X = self._checked(X, reset=True)
-        random = check_random_state(self.random_state)
-        dtype = np.float32 if X.dtype == np.float32 else np.float64
-        self._draw_weights(X, random, dtype)
-        self.__dict__.update(self._fresh_state(X, dtype))
-        for iteration in range(1, self.n_iter + 1):
-            began = time.time()
-            self._train(X, self.batch_size, random)
-            if self.verbose:
-                print(
-                    f"[{type(self).__name__}] Iteration {iteration}, pseudo-likelihood = "
-                    f"{self.score_samples(X).mean():.2f}, time = {time.time() - began:.2f}s"
-                )
+        with self._undone_on_failure():
+            X, in_range = self._checked(X, reset=True)
+            random = check_random_state(self.random_state)
+            dtype = np.float32 if X.dtype == np.float32 else np.float64
+            self._draw_weights(X, random, dtype)
+            self.__dict__.update(self._fresh_state(X, dtype))
+            for iteration in range(1, self.n_iter + 1):
+                began = time.time()
+                self._train(X, self.batch_size, random, in_range)
+                if self.verbose:
+                    print(
+                        f"[{type(self).__name__}] Iteration {iteration}, pseudo-likelihood = "
+                        f"{self.score_samples(X).mean():.2f}, time = {time.time() - began:.2f}s"
+                    )
         return self
 
     def partial_fit(self, X: Any, y: Any = None) -> "BernoulliRBM":
@@ -74,21 +77,21 @@ class BernoulliRBM(Versioned, neural_network.BernoulliRBM):
         Returns:
             The estimator itself.
         """
-        first = not hasattr(self, "components_")
-        X = self._checked(X, reset=first)
-        if not hasattr(self, "random_state_"):
-            self.random_state_ = check_random_state(self.random_state)
-        if first:
-            self._draw_weights(X, self.random_state_, np.float64)
-        for name, value in self._fresh_state(X, np.float64).items():  # a user may have set some
-            self.__dict__.setdefault(name, value)
-        self._train(X, X.shape[0], self.random_state_)
+        with self._undone_on_failure():
+            X, in_range = self._checked(X, reset=not hasattr(self, "n_features_in_"))
+            if not hasattr(self, "random_state_"):
+                self.random_state_ = check_random_state(self.random_state)
+            self._resume(X, self.random_state_)
+            for name, value in self._fresh_state(X, np.float64).items():  # a user may have set some
+                self.__dict__.setdefault(name, value)
+            self._train(X, X.shape[0], self.random_state_, in_range)
         return self
 
     def score_samples(self, X: Any) -> np.ndarray:
         """The pseudo-likelihood of each row, estimated from one random feature.
 
-        The feature depends on `random_state` and on the row's values, not on its place in X.
+        The feature depends on `random_state` and on the row's values, not on its place in X. Equal
+        rows take the features in turn, so that the mean is right on data with few distinct rows.
 
         Args:
             X: (n_samples, n_features), dense or sparse.
@@ -99,15 +102,30 @@ class BernoulliRBM(Versioned, neural_network.BernoulliRBM):
         check_is_fitted(self)
         X = validate_data(self, X, accept_sparse="csr", reset=False)
         count, width = X.shape
-        mix = check_random_state(self.random_state).uniform(0, width, width + 1)
-        chosen = (X @ mix[1:] + mix[0]).astype(np.int64) % width
+        random = check_random_state(self.random_state)
+        mix = random.uniform(0, width, width + 1)
+        # Not a BLAS's product, which may round equal rows differently.
+        keys = mix[0] + (X @ mix[1:] if hasattr(X, "tocsr") else np.einsum("ij,j", X, mix[1:]))
+        order, turns = np.argsort(keys, kind="stable"), np.empty(count, np.int64)
+        turns[order] = np.arange(count) - np.searchsorted(keys[order], keys[order])
+        chosen = random.permutation(width)[(keys.astype(np.int64) + turns) % width]
         activation = X @ self.components_.T + self.intercept_hidden_
         flip = 1 - 2 * np.asarray(X[np.arange(count), chosen], activation.dtype).ravel()
         flipped = activation + flip[:, None] * self.components_.T[chosen]
         gain = (np.logaddexp(0, flipped) - np.logaddexp(0, activation)).sum(1)
         return -width * np.logaddexp(0, gain + flip * self.intercept_visible_[chosen])
 
-    def _checked(self, X: Any, reset: bool) -> Any:
+    @contextlib.contextmanager
+    def _undone_on_failure(self) -> Iterator[None]:
+        before = dict(vars(self))  # training replaces the fitted arrays, and never changes one
+        try:
+            yield
+        except BaseException:
+            self.__dict__ = before
+            raise
+
+    def _checked(self, X: Any, reset: bool) -> tuple[Any, bool]:
+        """X, and whether it lies in [0, 1]."""
         self._validate_params()
         X = validate_data(self, X, accept_sparse="csr", reset=reset)
         low, high = X.min(), X.max()
@@ -117,18 +135,24 @@ class BernoulliRBM(Versioned, neural_network.BernoulliRBM):
                 "Divide 8-bit pixels by 255, or use MinMaxScaler.",
                 stacklevel=3,
             )
-        return X
+        return X, bool(low >= 0 and high <= 1)
 
     def _fresh_state(self, X: Any, dtype: Any) -> dict[str, Any]:
+        count = len(self.components_)
         return {
-            "_n_features_out": self.n_components,
-            "intercept_hidden_": np.zeros(self.n_components, dtype),
+            "_n_features_out": count,
+            "intercept_hidden_": np.zeros(count, dtype),
             "intercept_visible_": np.zeros(X.shape[1], dtype),
-            "h_samples_": np.zeros((self.batch_size, self.n_components), dtype),
+            "h_samples_": np.zeros((self.batch_size, count), dtype),
         }
 
     def _draw_weights(self, X: Any, random: np.random.RandomState, dtype: Any) -> None:
         self.components_ = random.normal(0, 0.01, (self.n_components, X.shape[1])).astype(dtype)
+
+    def _resume(self, X: Any, random: np.random.RandomState) -> None:
+        """Draws the weights, unless a fit or the user has set them."""
+        if not hasattr(self, "components_"):
+            self._draw_weights(X, random, np.float64)
 
     def _weights(self) -> tuple[np.ndarray, np.ndarray | None]:
         """What is learned, and the basis that it mixes."""
@@ -137,7 +161,7 @@ class BernoulliRBM(Versioned, neural_network.BernoulliRBM):
     def _keep(self, weight: np.ndarray) -> None:
         self.components_ = weight
 
-    def _train(self, X: Any, size: int, random: np.random.RandomState) -> None:
+    def _train(self, X: Any, size: int, random: np.random.RandomState, in_range: bool) -> None:
         learned, basis = self._weights()
         weight = as_tensor("components_", learned)
         biases = [as_tensor("bias", b) for b in (self.intercept_visible_, self.intercept_hidden_)]
@@ -147,10 +171,16 @@ class BernoulliRBM(Versioned, neural_network.BernoulliRBM):
         ).shape[1:] != X.shape[1:]:
             raise ValueError("the shapes of components_, the intercepts and X do not agree.")
         chains = as_tensor("h_samples_", self.h_samples_)
+        if chains.shape[1:] != weight.shape[:1] or len(chains) == 0:
+            raise ValueError(
+                f"h_samples_ must have rows of {len(weight)} states, got {tuple(chains.shape)}."
+            )
         generator = torch.Generator().manual_seed(int(random.randint(2**63, dtype=np.int64)))
         lr = float(self.learning_rate)
         try:
-            results = rbm._persistent_epoch((weight, *biases), bank, chains, X, size, lr, generator)
+            results = rbm._persistent_epoch(
+                (weight, *biases), bank, chains, X, size, lr, generator, in_range
+            )
         except FloatingPointError:
             raise FloatingPointError(
                 f"training diverged. Scale X to [0, 1], or lower learning_rate from {lr}."
@@ -168,11 +198,12 @@ class EigenRBM(BernoulliRBM):
         n_components, learning_rate, batch_size, n_iter, verbose, random_state: As in
             `BernoulliRBM`.
         n_filters: ρ, the number of eigenvectors. Data with fewer rows or features gives that many.
-            `partial_fit` takes them from its first batch.
+            `partial_fit` takes them from its first batch, unless you have set `filters_`.
 
     Attributes:
         filters_: (ρ, n_features).
-        coefficients_: (n_components, ρ). `components_` is their product.
+        coefficients_: (n_components, ρ). `components_` is their product. If you set that,
+            `partial_fit` goes on from the nearest mixtures of the filters.
 
     Example:
         >>> X = torch.rand(100, 16).round().numpy()
@@ -202,9 +233,25 @@ class EigenRBM(BernoulliRBM):
         self.n_filters = n_filters
 
     def _draw_weights(self, X: Any, random: np.random.RandomState, dtype: Any) -> None:
+        self._find_filters(X, dtype)
+        self._keep(random.normal(0, 0.01, (self.n_components, len(self.filters_))).astype(dtype))
+
+    def _find_filters(self, X: Any, dtype: Any) -> None:
         count = min(integer("n_filters", self.n_filters, 1), *X.shape)
         self.filters_ = rbm.eigen_filters(X, count).numpy().astype(dtype)
-        self._keep(random.normal(0, 0.01, (self.n_components, count)).astype(dtype))
+
+    def _resume(self, X: Any, random: np.random.RandomState) -> None:
+        if not hasattr(self, "filters_"):
+            self._find_filters(X, np.float64)
+        bank, mixtures = self.filters_, getattr(self, "coefficients_", None)
+        wanted = getattr(self, "components_", None)
+        if wanted is None:
+            shape = (self.n_components, len(bank))
+            self._keep(random.normal(0, 0.01, shape) if mixtures is None else mixtures)
+        elif np.shape(wanted)[1:] != bank.shape[1:]:
+            raise ValueError("the shapes of components_, filters_ and X do not agree.")
+        elif mixtures is None or not np.array_equal(wanted, mixtures @ bank):
+            self._keep(np.linalg.lstsq(bank.T, np.transpose(wanted), rcond=None)[0].T)
 
     def _weights(self) -> tuple[np.ndarray, np.ndarray]:
         return self.coefficients_, self.filters_

@@ -47,6 +47,40 @@ def learning_curves(
     return figure
 
 
+def history(model: Any) -> Figure:
+    """Draw an RBM's errors and free energies after each epoch, and mark the best on validation.
+
+    Args:
+        model: A trained RBM, or its `history`; or a `DBN`, which gets a row for each layer.
+
+    Returns:
+        A matplotlib `Figure`.
+    """
+    records = [getattr(layer, "history", layer) for layer in getattr(model, "layers", [model])]
+    if not all(isinstance(record, Mapping) and "free_energy" in record for record in records):
+        raise TypeError(f"model must be an RBM, its history or a DBN, got {type(model).__name__}.")
+    if not any(len(record["free_energy"]) for record in records):
+        raise ValueError("the history is empty. Call fit first.")
+    size = (9, 3.2 * len(records))
+    figure, grid = plt.subplots(len(records), 2, figsize=size, layout="constrained", squeeze=False)
+    panels = {
+        "Mean squared error": ("reconstruction_error", "validation_error"),
+        "Free energy": ("free_energy", "validation_free_energy"),
+    }
+    for number, (record, row) in enumerate(zip(records, grid, strict=True)):
+        held = _numbers(record.get("validation_error", []))
+        for axes, (title, names) in zip(row, panels.items(), strict=True):
+            for name in (name for name in names if name in record):
+                values = _numbers(record[name])
+                axes.plot(1 + np.arange(len(values)), values, ".-", label=name.replace("_", " "))
+            if np.isfinite(held).any():
+                axes.axvline(1 + np.nanargmin(held), color="0.7", zorder=0, label="best epoch")
+            axes.set(xlabel="Epoch", ylabel=title, title=f"Layer {number}" * (len(records) > 1))
+            axes.locator_params("x", integer=True)
+            axes.legend()
+    return figure
+
+
 def activity_histogram(features: Any) -> Figure:
     """Count the hidden units by the share of rows for which they are on, as in figure 3.6.
 

@@ -1,34 +1,40 @@
 """The two ways to train every kind of RBM: `fit`, and `fill_grad` in a loop of one's own."""
 
-from typing import Any, TypeVar
+import contextlib
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from .._args.gibbs import draw_key
+from .._args.gibbs import check_generator, draw_key
 from .._kernels import synchronize
 from .._utils import ranks
-from .._utils.checks import as_tensor, integer, math_dtype
-from .._utils.devices import send
-from .._utils.rows import Rows
+from .._utils.checks import integer, same_device
+from .._utils.stored import check_format
 from . import _fit, _update
-from ._batches import Convert, batches_of, row_weights
+from ._batches import batches_of, row_weights
 from ._inference import Machine
 from ._options import Options
-from ._state import TrainingState
+from ._run import VALIDATION_METRICS, Run, padded
+from ._source import Form, Source, suits_any_rows
+from ._state import TrainingState, kind_in
 
 _Self = TypeVar("_Self", bound="Trainable")
 
 
-class Fed:
-    """Data for `fit`, with the function that turns a batch of it into the model's input."""
+class Fed(NamedTuple):
+    """Data for `fit` that a lower layer takes, in a form that leads on to this model's input."""
 
-    def __init__(self, data: Any, before: Convert) -> None:
-        self.data, self.before = data, before
+    data: Any
+    form: Form
 
 
 class Trainable(Machine):
+    _class_name: str  # of the public class, which a subclass's state dict names too
+
     def _allocate(self, name: str, shape: tuple[int, ...], visible: int, **factory: Any) -> None:
         """Makes the learned weights `name`, the biases, and the state of training."""
         self._learned = name
@@ -48,30 +54,77 @@ class Trainable(Machine):
         nn.init.zeros_(self.visible_bias)
         nn.init.zeros_(self.hidden_bias)
         self.state.clear()
+        self.state.stamp(self._kind())
+
+    def _kind(self) -> str:
+        family, count = self._units
+        return f"{family} {self._class_name}" + f" of {count} values" * (count > 1)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "kind" not in self.state._buffers:
+            self.state.stamp(self._kind())
+
+    def _check_state_dict(self, state_dict: Any, prefix: str) -> None:
+        """Refuses that of another model, which torch would load in part before it raised."""
+        found = int(state_dict.get(prefix + "state.format", 1))
+        check_format("the state dict", found, self.state._newest_format)
+        kind, where = kind_in(state_dict, prefix + "state."), f" at {prefix[:-1]}" * bool(prefix)
+        if kind not in (None, self._kind()):
+            raise ValueError(
+                f"the state dict{where} is that of a {kind}, and this is a {self._kind()}. To take "
+                "its weights all the same, load only the keys outside `state.`."
+            )
+        for name, own in [*self._parameters.items(), *self._buffers.items()]:
+            saved = state_dict.get(prefix + name)
+            if isinstance(saved, Tensor) and own is not None and saved.shape != own.shape:
+                raise RuntimeError(
+                    f"size mismatch for {prefix}{name}: the state dict has {tuple(saved.shape)}, "
+                    f"and this model {tuple(own.shape)}. regdeep_native.load needs no sizes."
+                )
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kw: Any) -> None:
+        self._check_state_dict(state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kw)
 
     @property
     def history(self) -> dict[str, list[float]]:
-        """The mean "reconstruction_error" and "free_energy" of 200 rows after each epoch."""
+        """Lists with a value for each epoch.
+
+        "reconstruction_error" and "free_energy" are means over up to 200 rows of the data. After a
+        `fit` with validation data there are "validation_error" and "validation_free_energy" too,
+        which are NaN for the epochs that had none.
+        """
         columns = self.state.history.view(-1, len(_fit.METRICS)).T.tolist()
-        return dict(zip(_fit.METRICS, columns, strict=True))
+        found = dict(zip(_fit.METRICS, columns, strict=True))
+        if len(self.state.validation):
+            columns = padded(self.state.validation, len(self.state.history)).T.tolist()
+            found.update(zip(VALIDATION_METRICS, columns, strict=True))
+        return found
 
     @torch.no_grad()
-    def init_bias(self: _Self, data: Any) -> _Self:
-        """Set the visible biases so that they alone give the data's means.
+    def init_bias(self: _Self, data: Any, *, sample_weight: Any = None, mask: Any = None) -> _Self:
+        """Set the visible biases so that they alone give the means of the data's known values.
+
+        A unit with no known value gets a bias of 0.
 
         Args:
             data: A tensor or an array of rows, dense or sparse.
+            sample_weight, mask: As in `fit`.
 
         Returns:
             The model itself.
         """
-        rows, total = Rows("data", data).filled(), self.visible_bias.new_zeros(())
-        for chunk in rows.chunks():
-            total = total + self._rows(chunk.to(total.device), torch.float64, "data").sum(0)
-        if total.is_cuda:
+        source = Source("data", data, mask, self._form(torch.float64))
+        if source.count == 0:
+            raise ValueError("data must have at least one row.")
+        weights = row_weights(sample_weight, source.count, source.form.device, torch.float64, None)
+        sums, counts = (
+            part.view(len(self.visible_bias), -1).sum(1) for part in source.sums(weights)
+        )
+        if sums.is_cuda:
             synchronize()
-        means = (total / rows.count).view(len(self.visible_bias), -1).mean(1)
-        self.visible_bias.copy_(self._units.activation(means))
+        self.visible_bias.copy_(self._units.activation(sums / counts).where(counts > 0, 0))
         return self
 
     def fit(
@@ -91,6 +144,11 @@ class Trainable(Machine):
         sparsity_target: float | None = None,
         sparsity_cost: float = 1.0,
         sample_weight: Any = None,
+        mask: Any = None,
+        callback: Callable[[Any, int], Any] | None = None,
+        validation: Any = None,
+        validation_mask: Any = None,
+        patience: int | None = None,
         shuffle: bool = True,
         group: Any = None,
         progress: bool = True,
@@ -98,7 +156,8 @@ class Trainable(Machine):
         """Train for more epochs. Frozen parameters stay as they are.
 
         The state dict holds the chains, the momentum and the random state, so a model that loads
-        it continues exactly as this one would.
+        it continues exactly as this one would. A call that fails or is interrupted leaves the model
+        as it was, unless it diverged.
 
         Args:
             data: A tensor or an array of rows, dense or sparse, on any device; or a Dataset, a
@@ -120,6 +179,17 @@ class Trainable(Machine):
             sparsity_target: The mean activity that each hidden unit is pushed toward.
             sparsity_cost: The strength of that push.
             sample_weight: A weight for each row of an array. Only their ratios matter.
+            mask: Which values are known; the others have no effect, whatever they hold. It is bools
+                that are True where a value is known, for each row or for all, with one for each
+                categorical variable; "finite" for all but NaN and infinity; or "stored" for the
+                stored entries of sparse data. Each row then has an RBM of its known units alone.
+            callback: `callback(model, epoch)` runs after each epoch, which is numbered from 1 as in
+                `history`. A true result ends the fit.
+            validation: An array of rows to measure the model on after each epoch. `history` gets
+                the squared error of predicting every tenth known value from the rest of its row.
+            validation_mask: The `mask` of those rows. By default a `mask` that suits any rows.
+            patience: If given, the fit ends after that many epochs with no new least validation
+                error, and the model goes back to the epoch that had it.
             shuffle: Whether an array or a Dataset is shuffled for each epoch.
             group: A `torch.distributed` group whose ranks each pass their own shard. They start
                 from the first rank's weights, sum their statistics, and draw different numbers.
@@ -129,54 +199,45 @@ class Trainable(Machine):
             The model itself.
 
         Raises:
-            FloatingPointError: If training diverges. The model keeps its last finite weights.
+            FloatingPointError: If training diverges. The model keeps its last good weights.
         """
-        data, before = (data.data, data.before) if isinstance(data, Fed) else (data, None)
+        data, form = data if isinstance(data, Fed) else (data, self._form())
         epochs, size = integer("epochs", epochs, 0), integer("batch_size", batch_size, 1, 2**31 - 1)
-        device, dtype = self.hidden_bias.device, math_dtype(self.hidden_bias.dtype)
-        width = torch.Size(self._shape).numel()
+        options = Options(
+            steps, 0, temperatures, center, sparsity_target, sparsity_cost, lr, momentum,
+            weight_decay, group,
+        )  # fmt: skip
+        check_generator(generator)
+        if not (callback is None or callable(callback)):
+            raise TypeError(f"callback must be a function of (model, epoch), got {callback!r}.")
+        patience = None if patience is None else integer("patience", patience, 1)
+        frozen = tuple(not parameter.requires_grad for parameter in self._own())
+        if all(frozen):
+            raise ValueError("every parameter is frozen. Call requires_grad_() before fit.")
         with self._working():
-            ranks.check_group(group)
+            held = _held_out(validation, validation_mask, mask, form, patience, group)
             batches = batches_of(
-                data, size, shuffle, before, self._units, width, device, dtype,
+                data, mask, form, size, shuffle,
                 epochs=epochs, sample_weight=sample_weight, group=group,
             )  # fmt: skip
-            options = Options(
-                steps, batches.size if persistent or temperatures != 1 else 0, temperatures, center,
-                sparsity_target, sparsity_cost, lr, momentum, weight_decay, group,
+            chains = batches.size if persistent or temperatures != 1 else 0
+            options = dataclasses.replace(options, chains=chains, masked=batches.masked)
+            run = Run(self, self.state, options, callback, held, patience)
+            checkpoints = _fit.run_epochs(
+                self._network(), self.state.memory(), batches, options,
+                self.state.generator(generator), epochs, frozen,
+                first_epoch=len(self.state.history) + 1, each_epoch=run.watches,
             )  # fmt: skip
-            generator = self.state.generator(generator)
-            frozen = tuple(not parameter.requires_grad for parameter in self._own())
-            if all(frozen):
-                raise ValueError("every parameter is frozen. Call requires_grad_() before fit.")
-            total = batches.count and epochs * -(-batches.count // batches.size)
-            hidden = not progress or ranks.rank(group) > 0
-            with tqdm(total=total, desc=type(self).__name__, unit="batch", disable=hidden) as bar:
-                model, state = self._network(), self.state
-                for checkpoint in _fit.run_epochs(
-                    model, state.memory(), batches, options, generator, epochs, frozen,
-                    first_epoch=len(state.history) + 1,
-                ):  # fmt: skip
-                    self._commit(checkpoint)
-                    bar.update(checkpoint.updates)
-                    if checkpoint.metrics:
-                        bar.set_postfix(error=checkpoint.metrics[-1][0], refresh=False)
+        total = batches.count and epochs * -(-batches.count // batches.size)
+        hidden = not progress or ranks.rank(group) > 0
+        bar = tqdm(total=total, desc=type(self).__name__, unit="batch", disable=hidden)
+        with bar, contextlib.closing(checkpoints):
+            run.follow(checkpoints, bar)
         return self
-
-    def _commit(self, checkpoint: _fit.Checkpoint) -> None:
-        state = self.state
-        for parameter, value in zip(self._network().parameters, checkpoint.parameters, strict=True):
-            parameter.copy_(value)
-        state.keep(checkpoint.memory)
-        if checkpoint.random_state is not None:
-            dtype, device = math_dtype(self.hidden_bias.dtype), state.format.device
-            rows = send(torch.tensor(checkpoint.metrics, dtype=dtype, device="cpu"), device)
-            state.history = torch.cat([state.history.to(rows).view(-1, rows.shape[1]), rows])
-            state.random_state = send(checkpoint.random_state, device)
 
     def fill_grad(
         self,
-        v: Tensor,
+        v: Any,
         steps: int = 1,
         persistent: bool = False,
         *,
@@ -185,6 +246,7 @@ class Trainable(Machine):
         sparsity_target: float | None = None,
         sparsity_cost: float = 1.0,
         sample_weight: Any = None,
+        mask: Any = None,
         group: Any = None,
         generator: torch.Generator | None = None,
     ) -> None:
@@ -194,9 +256,9 @@ class Trainable(Machine):
         sets the number of persistent chains. On a GPU, a batch with bad values adds zeros.
 
         Args:
-            v: (rows, ...), one batch on the model's device.
-            steps, persistent, temperatures, center, sparsity_target, sparsity_cost, group: As in
-                `fit`.
+            v: (rows, ...), one batch on the model's device, dense or sparse.
+            steps, persistent, temperatures, center, sparsity_target, sparsity_cost, mask, group: As
+                in `fit`.
             sample_weight: (rows,). Only their ratios matter.
             generator: The source of the random draws. By default torch's global one.
 
@@ -209,20 +271,44 @@ class Trainable(Machine):
             ...     optimizer.step()
         """
         with self._working() as net:
-            v = self._rows(as_tensor("v", v).detach(), net.b.dtype)
-            if len(v) == 0:
+            source = Source("v", v, mask, self._form())
+            if isinstance(v, Tensor):
+                same_device("v", v, "the model", net.b)
+            if (count := source.count) == 0:
                 raise ValueError("v must have at least one row.")
             chains = len(self.state.memory()["chains"]) // integer("temperatures", temperatures, 1)
             options = Options(
-                steps, (chains or len(v)) if persistent or temperatures > 1 else 0, temperatures,
-                center, sparsity_target, sparsity_cost, group=group,
+                steps, (chains or count) if persistent or temperatures > 1 else 0, temperatures,
+                center, sparsity_target, sparsity_cost, group=group, masked=source.masked,
             )  # fmt: skip
-            weights = row_weights(sample_weight, len(v), v.device, v.dtype, group)
-            key = draw_key(generator, v.device)
+            weights = row_weights(sample_weight, count, net.b.device, net.b.dtype, group)
+            key = draw_key(generator, net.b.device)
             gradients, memory = _update.gradients(
-                net, self.state.memory(), v, weights, options, key
+                net, self.state.memory(), source, weights, options, key
             )
             self.state.keep(memory)
         for parameter, gradient in zip(self._own(), gradients, strict=True):
             if parameter.requires_grad:
                 parameter.backward(gradient.reshape(parameter.shape).to(parameter.dtype))
+
+
+def _held_out(
+    data: Any, mask: Any, training_mask: Any, form: Form, patience: int | None, group: Any
+) -> Source | None:
+    """The checked validation data of `fit`."""
+    if data is None:
+        if patience is not None or mask is not None:
+            raise ValueError("patience and validation_mask need validation data.")
+        return None
+    if mask is None and suits_any_rows(training_mask, form.sites):
+        mask = training_mask
+    elif mask is None:
+        raise ValueError(
+            "data has a mask for each row, so validation needs a validation_mask. If all of it is "
+            "known, pass validation_mask='finite'."
+        )
+    source = Source("validation", data, mask, form, "validation_mask")
+    if source.count == 0 and group is None:
+        raise ValueError("validation must have at least one row.")
+    source.check()
+    return source

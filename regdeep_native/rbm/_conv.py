@@ -35,13 +35,20 @@ class _Convolutional(Trainable):
         units = max(self.n_filters, self._shape[0]) * self._shape[1] * self._shape[2]
         integer("the number of units in a layer", units, 1, MAX_UNITS)
 
-    def forward(self, v: Tensor) -> Tensor:
+    def forward(self, v: Tensor, *, mask: Any = None) -> Tensor:
         """The feature maps p(h | v), (rows, n_filters, height − k + 1, width − k + 1).
 
         Args:
             v: (rows, channels, height, width) images, or the same as flat rows.
+            mask: As in `fit`.
         """
-        return super().forward(v).unflatten(1, (self.n_filters, *self._network().map_size))
+        return (
+            super().forward(v, mask=mask).unflatten(1, (self.n_filters, *self._network().map_size))
+        )
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._shape
 
     def extra_repr(self) -> str:
         return (
@@ -86,6 +93,7 @@ class ConvRBM(_Convolutional):
     """
 
     weight: torch.nn.Parameter
+    _class_name = "ConvRBM"
 
     def __init__(
         self,
@@ -120,6 +128,7 @@ class ConvEigenRBM(_Convolutional):
 
     coefficients: torch.nn.Parameter
     filters: Tensor
+    _class_name = "ConvEigenRBM"
 
     def __init__(
         self,

@@ -13,6 +13,7 @@ from .._utils.checks import integer
 from ._base import Fed, Trainable
 from ._dense import RBM
 from ._parameters import ConvNetwork
+from ._run import undone_on_failure
 from ._units import Units
 
 
@@ -21,7 +22,7 @@ class _Input(nn.Module):
 
     def __init__(self, units: Units, shape: tuple[int, ...], like: Tensor) -> None:
         super().__init__()
-        self.units, self.shape = units, shape
+        self.units, self.shape = Units(*units), shape
         self.register_buffer("like", like.new_empty(0), persistent=False)
 
     def forward(self, v: Tensor) -> Tensor:
@@ -99,17 +100,24 @@ class DBN(nn.Module):
     def _machines(self) -> list[Any]:
         return list(self.layers)
 
-    def forward(self, v: Tensor, depth: int | None = None) -> Tensor:
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kw: Any) -> None:
+        # Before any layer loads, so that a refusal changes none.
+        for number, layer in enumerate(self._machines()):
+            layer._check_state_dict(state_dict, f"{prefix}layers.{number}.")
+        super()._load_from_state_dict(state_dict, prefix, *args, **kw)
+
+    def forward(self, v: Tensor, depth: int | None = None, *, mask: Any = None) -> Tensor:
         """The features of a layer, (rows, ...).
 
         Args:
             v: (rows, ...) visible states, as `fit` takes them.
             depth: The number of layers to go through. By default all.
+            mask: As in `RBM.fit`, for the lowest layer.
         """
-        count = len(self.layers)
-        for layer in self._machines()[
-            : count if depth is None else integer("depth", depth, 1, count)
-        ]:
+        depth = len(self.layers) if depth is None else integer("depth", depth, 1, len(self.layers))
+        lowest, *others = self._machines()[:depth]
+        v = lowest(v) if mask is None else lowest(v, mask=mask)
+        for layer in others:
             v = layer(v)
         return v
 
@@ -120,7 +128,8 @@ class DBN(nn.Module):
 
         Args:
             data: As in `RBM.fit`, for the lowest layer.
-            args, options: The other arguments of `RBM.fit`, for every layer.
+            args, options: The other arguments of `RBM.fit`, for every layer. The masks and the
+                validation data are those of the lowest, and a callback gets the layer in training.
 
         Returns:
             The stack itself.
@@ -128,13 +137,20 @@ class DBN(nn.Module):
         if isinstance(data, Iterator) and len(self.layers) > 1:
             raise ValueError("data is an iterator, which the first layer would use up.")
 
-        def features(depth: int, batch: Tensor) -> Tensor:
-            return self(batch.to(self._machines()[0].hidden_bias.device), depth)
+        machines = self._machines()
 
-        for depth, layer in enumerate(self._machines()):
-            if any(parameter.requires_grad for parameter in layer.parameters()):
-                fed = Fed(data, functools.partial(features, depth)) if depth else data
-                layer.fit(fed, *args, **options)
+        def features(depth: int, v: Tensor) -> Tensor:
+            net = machines[0]._network()  # its rows are checked, and 0 where they are unknown
+            v = torch.sigmoid(net.up(v.to(net.c.dtype)) + net.c)
+            for layer in machines[1:depth]:
+                v = layer(v)
+            return v.flatten(1).to(machines[depth]._form().dtype)
+
+        with undone_on_failure(*machines):
+            for depth, layer in enumerate(machines):
+                if any(parameter.requires_grad for parameter in layer.parameters()):
+                    form = machines[0]._form()._replace(before=functools.partial(features, depth))
+                    layer.fit(Fed(data, form) if depth else data, *args, **options)
         return self
 
     @torch.no_grad()

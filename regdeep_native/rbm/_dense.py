@@ -48,6 +48,7 @@ class RBM(Trainable):
     """
 
     weight: torch.nn.Parameter
+    _class_name = "RBM"
 
     def __init__(
         self,

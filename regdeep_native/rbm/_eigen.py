@@ -47,6 +47,7 @@ class EigenRBM(Trainable):
 
     coefficients: torch.nn.Parameter
     filters: Tensor
+    _class_name = "EigenRBM"
 
     def __init__(
         self,

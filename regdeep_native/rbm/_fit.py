@@ -1,6 +1,6 @@
-"""The epoch loop of every RBM. It trains a copy, and yields checkpoints with finite weights."""
+"""The epoch loop of every RBM. It trains a copy, and yields checkpoints of it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,24 +11,34 @@ from .. import _kernels
 from .._args.gibbs import draw_key
 from .._utils import ranks
 from .._utils.checks import math_dtype
-from .._utils.rows import CHUNK, Rows
-from ._batches import ArrayBatches, Batches, Piece
+from .._utils.rows import CHUNK
+from ._batches import ArrayBatches, Batches, ListedPiece, Piece
+from ._health import Judge, measure
 from ._options import Options
 from ._parameters import Network
+from ._source import Form, Source
 from ._units import BINARY
 from ._update import Update
 
 METRICS = ("reconstruction_error", "free_energy")
+# Ranks must agree on when to check, whatever their batches cost.
+_BATCHES_BETWEEN_CHECKS_OF_RANKS = 10
+
+
+class Diverged(FloatingPointError):
+    """Not every FloatingPointError is this: a callback or a DataLoader may raise one too."""
 
 
 class Checkpoint(NamedTuple):
-    """Its tensors are the loop's own, so they change when the loop goes on."""
+    """A copy of a run's state."""
 
     parameters: list[Tensor]  # in the model's dtype
     memory: dict[str, Tensor]
-    updates: int  # since the last checkpoint
-    metrics: list[list[float]]  # of each epoch that has ended since then
+    metrics: Tensor  # (the run's whole epochs, METRICS), on the CPU
     random_state: Tensor | None  # after the last of those epochs
+    updates: int = 0  # since the last checkpoint
+    good: bool = True  # whether it is worth going back to
+    ends_epoch: bool = False
 
 
 def run_epochs(
@@ -41,43 +51,61 @@ def run_epochs(
     frozen: tuple[bool, ...] = (False,) * 3,
     *,
     first_epoch: int = 1,
+    each_epoch: bool = False,
     measures: bool = True,
-) -> Iterator[Checkpoint]:
-    """Changes neither `model` nor `memory`, and raises FloatingPointError if training diverges.
+    bounded: bool = True,
+) -> Generator[Checkpoint, None, None]:
+    """Changes neither `model` nor `memory`, and raises `Diverged` if training diverges.
 
-    The CPU gives a checkpoint after each piece of the data. On a GPU a checkpoint is a wait, so it
-    comes after a fifth of a second or 200 batches, in whichever epoch.
+    A checkpoint comes about every fifth of a second, and on the CPU after each epoch. On a GPU it
+    is a wait, so it comes after 200 batches at the most, in whichever epoch. With `each_epoch`,
+    every epoch ends in one, and the next starts from what the caller has then put into `model`.
     """
-    dtype, full = model.weight.dtype, model
-    updates, metrics, random_state = 0, list[Tensor](), None
+    dtype, full, judge = model.weight.dtype, model, None
+    updates, unread, random_state = 0, list[Tensor](), None
+    metrics = torch.empty((0, len(METRICS)), dtype=math_dtype(dtype), device="cpu")
 
-    def checkpoint() -> Checkpoint:
-        nonlocal updates, metrics, random_state, first_epoch
-        values = [parameter.to(dtype) for parameter in full.parameters]
-        rows = _read_if_finite(values, metrics)
-        if rows is None:
-            later = " or soon after" * full.weight.is_cuda
+    def checkpoint(ends_epoch: bool = False, at_end: bool = False) -> Checkpoint:
+        nonlocal updates, unread, metrics
+        assert judge is not None
+        values = [parameter.to(dtype, copy=True) for parameter in full.parameters]
+        evidence = judge.evidence(full, values, batches.watched)
+        numbers = torch.cat([evidence, *unread]).cpu()  # one wait serves both
+        if evidence.is_cuda:
+            _kernels.raise_faults()  # of a stream's batches
+        verdict = judge.verdict(numbers[: len(evidence)].tolist(), at_end)
+        if verdict == "lost":
+            later = " or soon after" * evidence.is_cuda
             advice = " Standardise Gaussian data." * (model.units.family == "gaussian")
-            raise FloatingPointError(
-                f"training diverged in epoch {first_epoch}{later}, and the model keeps its last "
-                f"finite weights. Lower lr from {options.lr}.{advice}"
+            raise Diverged(
+                f"training diverged in epoch {first_epoch + len(metrics)}{later}, and the model "
+                f"keeps its last good weights. Lower lr from {options.lr}.{advice}"
             )
-        result = Checkpoint(values, memory, updates, rows, random_state)
-        updates, metrics, random_state, first_epoch = 0, [], None, first_epoch + len(rows)
-        return result
+        metrics = torch.cat([metrics, numbers[len(evidence) :].view(-1, len(METRICS))])
+        kept = {name: value.clone() for name, value in memory.items()}
+        done, updates, unread = updates, 0, []
+        return Checkpoint(values, kept, metrics, random_state, done, verdict == "good", ends_epoch)
 
-    for _ in range(epochs):
+    for epoch in range(1, epochs + 1):
         # Each epoch starts from what a state dict would hold, so that a resumed run is the same.
-        full = (full if full.weight.dtype == dtype else full.copy(dtype)).copy(math_dtype(dtype))
+        full = model if each_epoch else full if full.weight.dtype == dtype else full.copy(dtype)
+        full = full.copy(math_dtype(dtype))
         ranks.follow_first(options.group, *full.parameters)
-        net, q = full.subspace()
+        if judge is None:
+            unchanged = not each_epoch and options.group is None and dtype == full.weight.dtype
+            start = model if unchanged else full.copy(full.weight.dtype)
+            judge = Judge(start, options.group, bounded)
+        net, q = (full, None) if options.masked else full.subspace()
         update = Update(net, memory, options, draw_key(generator, net.weight.device), frozen)
         memory, span = update.memory, None if q is None else _Span(full, net, q, options.group)
-        most = update.batches_at_once(batches.size) if options.group is None else 1
-        patience = most if net.weight.is_cuda else 1
+        entries = batches.entries if span is None else None
+        most, listed = update.plan(batches.size, entries)
+        patience = most
         if span is not None:
             most = max(1, min(most, CHUNK // (batches.size * len(full.b))))
-        pieces = batches.epoch(generator, most)
+        if options.group is not None:
+            most, patience = 1, _BATCHES_BETWEEN_CHECKS_OF_RANKS
+        pieces = batches.epoch(generator, most, listed)
         if options.group is not None:
             pieces = _until_all_ranks_end(pieces, full.b.new_empty((0, len(full.b))), options.group)
 
@@ -92,26 +120,11 @@ def run_epochs(
         if update.count == 0:
             raise ValueError("data must have at least one row.")
         if measures:
-            metrics.append(_measure(full, batches.watched))
+            unread.append(measure(full, batches.watched))
             random_state = generator.get_state()
-    if updates:
-        yield checkpoint()
-
-
-def _read_if_finite(parameters: list[Tensor], metrics: list[Tensor]) -> list[list[float]] | None:
-    """The metrics as numbers, or None if a parameter is not finite. One wait serves both."""
-    ends = torch.stack([end for parameter in parameters for end in torch.aminmax(parameter)])
-    finite, *numbers = torch.cat([ends.isfinite().all()[None].float(), *metrics]).tolist()
-    if ends.is_cuda:
-        _kernels.raise_faults()  # of a stream's batches
-    width = len(METRICS)
-    return [numbers[i : i + width] for i in range(0, len(numbers), width)] if finite else None
-
-
-def _measure(net: Network, rows: Tensor) -> Tensor:
-    v = rows.to(net.b).view(-1, len(net.b))
-    again = net.units.mean(net.down((net.up(v) + net.c).sigmoid()) + net.b)
-    return torch.stack([(again - v).square().mean(), net.free_energy(v).mean()])
+        if each_epoch or epoch == epochs or not net.weight.is_cuda:
+            # The caller may end the run after any epoch that it sees.
+            yield checkpoint(True, each_epoch or epoch == epochs)
 
 
 class _Span:
@@ -127,8 +140,9 @@ class _Span:
         self.sums = q.new_zeros(len(q), dtype=torch.float64)
         self.mass = self.sums.new_zeros(())
 
-    def project(self, piece: Piece) -> Piece:
-        data, index, weights, size = piece
+    def project(self, piece: Piece | ListedPiece) -> Piece:
+        assert isinstance(piece, Piece)
+        data, index, weights, size, _ = piece
         data = data if index is None else data.index_select(0, index)
         part = data.sum(0) if weights is None else weights @ data
         count = data.new_full((), len(data)) if weights is None else weights.sum()
@@ -141,7 +155,7 @@ class _Span:
         self.full.visible_bias = mean + self.q @ (self.inner.b - mean @ self.q)
 
 
-def _until_all_ranks_end(pieces: Iterator[Piece], empty: Tensor, group: Any) -> Iterator[Piece]:
+def _until_all_ranks_end(pieces: Iterator[Any], empty: Tensor, group: Any) -> Iterator[Piece]:
     """A rank whose shard has ended goes on with empty batches."""
     while True:
         piece = next(pieces, None)
@@ -158,12 +172,22 @@ def persistent_epoch(
     size: int,
     lr: float,
     generator: torch.Generator,
+    in_range: bool,
 ) -> list[Tensor]:
-    """New parameters and chains after scikit-learn's epoch: PCD on unchecked rows, in order."""
+    """New parameters and chains after scikit-learn's epoch: PCD on unchecked rows, in order.
+
+    On data that is not `in_range`, weights grow without end, and only overflow is divergence.
+    """
     dtype = torch.float32 if parameters[0].dtype == torch.float32 else torch.float64
     weight, visible_bias, hidden_bias = (parameter.to(dtype) for parameter in parameters)
+    basis = None if basis is None else basis.to(dtype)
     model = Network(BINARY, weight, visible_bias, hidden_bias, basis)
-    batches = ArrayBatches(Rows("X", data), size, False, lambda v: v.to(dtype), weight.device)
-    options = Options(chains=len(chains), lr=lr)
-    *_, last = run_epochs(model, {"chains": chains}, batches, options, generator, 1, measures=False)
-    return [*last.parameters, last.memory["chains"]]
+    source = Source("X", data, None, Form(BINARY, len(visible_bias), dtype, weight.device))
+    batches = ArrayBatches(source, size, False)
+    batches.entries = source.stored if in_range else None
+    options, memory = Options(chains=len(chains), lr=lr), {"chains": chains}
+    for last in run_epochs(
+        model, memory, batches, options, generator, 1, measures=False, bounded=in_range
+    ):
+        results = [*last.parameters, last.memory["chains"]]
+    return results

@@ -12,6 +12,7 @@ from .._kernels import draw
 from .._utils import ranks
 from ._options import OFFSET_RATE, Options
 from ._parameters import Network
+from ._source import Batch
 from ._units import BINARY, softplus
 
 
@@ -24,14 +25,15 @@ class Gradient:
     options: Options
     key: Tensor
 
-    def ascent(self, v: Tensor, weights: Tensor | None, update: int) -> list[Tensor]:
+    def ascent(self, batch: Batch, weights: Tensor | None, update: int) -> list[Tensor]:
         """The direction in which the batch's mean log-likelihood rises. It advances the chains."""
         net, options, memory = self.net, self.options, self.memory
+        v, own_chains = batch.v, options.chains and not options.masked
         weights = v.new_ones(len(v)) if weights is None else weights
         activation = net.up(v) + net.c
-        model_v, model_h = self._sample(activation, update)
+        model_v, model_h = self._sample(activation, batch.known, update)
 
-        shares = (weights.sum() / len(model_v)).expand(len(model_v)) if options.chains else weights
+        shares = (weights.sum() / len(model_v)).expand(len(model_v)) if own_chains else weights
         h, model_h = activation.sigmoid() * weights[:, None], model_h * shares[:, None]
         sums = ranks.total(
             options.group,
@@ -84,19 +86,26 @@ class Gradient:
             index = torch.arange(options.temperatures * options.chains, device=v.device) % len(v)
             memory["chains"] = net.draw_hidden(v[index], self.key ^ 2, 0)
 
-    def _sample(self, activation: Tensor, update: int) -> tuple[Tensor, Tensor]:
+    def _sample(
+        self, activation: Tensor, known: Tensor | None, update: int
+    ) -> tuple[Tensor, Tensor]:
         """The model's visible states, and their hidden probabilities."""
         net, options, key = self.net, self.options, self.key
         b, c, tempered = net.b, net.c, options.temperatures > 1
-        h = self.memory.get("chains")
-        if h is None:
+        count = len(activation) if options.masked else options.chains  # at each temperature
+        if options.chains:
+            ladders = self.memory["chains"].unflatten(0, (options.temperatures, -1))[:, :count]
+            h = ladders.flatten(0, 1)
+        else:
             h = draw(activation, None, BINARY, key, 0, update)
         if tempered:
             ladder = torch.linspace(1, 0, options.temperatures, dtype=h.dtype, device=h.device)
-            beta = ladder.repeat_interleave(options.chains)[:, None]
+            beta = ladder.repeat_interleave(count)[:, None]
+            known = None if known is None else known.repeat(options.temperatures, 1)
         for step in range(options.steps):
             drive, bias = (net.down(h).add_(b) * beta, None) if tempered else (net.down(h), b)
             v = draw(drive, bias, net.units, key, 2 * step + 1, update)
+            v = v if known is None else v.where(known, 0)
             activation = net.up(v).add_(c)
             if tempered:
                 order = self._swaps(v @ b, activation, beta, step, update)
@@ -105,8 +114,8 @@ class Gradient:
                 drive = activation * beta if tempered else activation
                 h = draw(drive, None, BINARY, key, 2 * step + 2, update)
         if options.chains:
-            self.memory["chains"] = h
-            v, activation = v[: options.chains], activation[: options.chains]
+            ladders.copy_(h.view(ladders.shape))
+            v, activation = v[:count], activation[:count]
         return v, activation.sigmoid()
 
     def _swaps(
@@ -118,7 +127,9 @@ class Gradient:
         Even and odd pairs take turns.
         """
         order = torch.arange(len(beta), device=beta.device)
-        ladder = order.clone().view(self.options.temperatures, -1)
+        ladder = order.clone().unflatten(
+            0, (self.options.temperatures, len(beta) // self.options.temperatures)
+        )
         turn = (update * self.options.steps + step) % 2
         cold, hot = ladder[turn:-1:2].flatten(), ladder[turn + 1 :: 2].flatten()
 

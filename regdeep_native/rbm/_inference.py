@@ -8,14 +8,20 @@ import torch
 from torch import Tensor, nn
 
 from .. import ops
-from .._args.gibbs import MAX_CHAINS, MAX_STEPS, draw_key
+from .._args.gibbs import MAX_CHAINS, MAX_STEPS, check_generator, draw_key
 from .._utils.checks import as_tensor, choice, integer, math_dtype, number, same_device
 from .._utils.devices import full_precision
 from .._utils.rows import Rows
-from . import _likelihood
+from . import _likelihood, _prediction
+from ._chunks import Function, in_chunks
 from ._likelihood import Estimate
 from ._parameters import ConvNetwork, Network
+from ._source import Batch, Form, Source
 from ._units import BINARY, Units
+
+# On the CPU, chains run in blocks of about this many multiply-adds in a product. That bounds their
+# memory, and the wait for Ctrl-C.
+_BLOCK_WORK = 2**32
 
 
 class Machine(nn.Module):
@@ -29,22 +35,59 @@ class Machine(nn.Module):
     def _network(self) -> Network:
         raise NotImplementedError
 
-    def forward(self, v: Tensor) -> Tensor:
+    def forward(self, v: Tensor, *, mask: Any = None) -> Tensor:
         """The features p(h | v), (rows, n_hidden).
 
         Args:
             v: (rows, ...) visible states, as `fit` takes them.
+            mask: As in `fit`. The features are then those of the known values alone.
         """
         net = self._network()
-        return self._each(v, lambda rows: torch.sigmoid(net.up(rows) + net.c))
+        if not _is_dense(v):
+            source = Source("v", v, mask, self._form())
+            if (entries := _prediction.lists(net, source)) is not None:
+                columns = _prediction.Columns(net)
+                parts = source.parts(entries, len(net.c))
+                return torch.cat([columns.activation(part).sigmoid() for _, part in parts])
+        return self._each(v, lambda net, rows: torch.sigmoid(net.up(rows.v) + net.c), net, mask)
 
-    def free_energy(self, v: Tensor) -> Tensor:
+    def free_energy(self, v: Tensor, *, mask: Any = None) -> Tensor:
         """−log Σ_h exp(−energy) of each row, (rows,), which is −log p(v) − log Z.
 
         Args:
             v: (rows, ...) visible states, as `fit` takes them.
+            mask: As in `fit`. Each row then has the energy of its known units alone.
         """
-        return self._each(v, self._network().free_energy)
+        return self._each(v, _free_energy, self._network(), mask)
+
+    def predict(self, v: Any, mask: Any, *, at: tuple[Any, Any] | None = None) -> Tensor:
+        """The expected value of every element, from the known ones of its row.
+
+        This is for a model that was trained with a mask: it is E[v | h] at the features of the
+        known values. For a model of complete rows, use `inpaint`.
+
+        Args:
+            v, mask: (rows, ...) states and their mask, as `fit` takes them.
+            at: (rows, columns), two integer arrays of one length, to predict only those elements.
+                With `mask="stored"`, the cost then follows the entries and not the width.
+
+        Returns:
+            (rows, ...) in the form of `sample`, or (pairs,) with `at`. Categorical units give
+            probabilities along one more axis. Known elements are predicted like the others.
+
+        Example:
+            >>> ratings, known = torch.randint(5, (100, 20)), torch.rand(100, 20) < 0.3
+            >>> model = RBM(20, 8, "categorical", categories=5)
+            >>> model = model.fit(ratings, 2, mask=known, progress=False)
+            >>> (model.predict(ratings, known) @ torch.arange(5.0)).shape
+            torch.Size([100, 20])
+        """
+        source, dtype = Source("v", v, mask, self._form()), self.hidden_bias.dtype
+        pairs = None if at is None else _prediction.pairs(at, source.count, source.form.sites)
+        with self._working() as net:
+            if pairs is None:
+                return self._shaped(_prediction.predict(net, source), True).to(dtype)
+            return _prediction.predict_at(net, source, *pairs).squeeze(1).to(dtype)
 
     def sample(
         self,
@@ -68,10 +111,15 @@ class Machine(nn.Module):
             (n, ...) visible states. Categorical units give category numbers, or with `mean` (n,
             n_visible, categories) probabilities.
         """
-        with self._working() as net:
-            coins = net.c.new_zeros((integer("n", n, 0, MAX_CHAINS), len(net.c)))
+        n, steps = integer("n", n, 0, MAX_CHAINS), _checked_chain(steps, generator)
+
+        def run(rows: slice) -> Tensor:
+            coins = net.c.new_zeros((rows.stop - rows.start, len(net.c)))
             start = net.units.mean(net.down(ops.draw_units(coins, generator=generator)) + net.b)
             return self._shaped(self._chain(net, start, steps, None, mean, generator), mean)
+
+        with self._working() as net:
+            return _in_blocks(net, n, run)
 
     def gibbs(
         self,
@@ -92,10 +140,16 @@ class Machine(nn.Module):
             mean: Whether the last round gives E[v | h] in place of a draw.
             generator: The source of the random draws. By default torch's global one.
         """
-        v = as_tensor("v", v).detach()
+        steps, v = _checked_chain(steps, generator), as_tensor("v", v).detach()
+
+        def run(rows: slice) -> Tensor:
+            held = mask if mask is None or len(mask) == 1 else mask[rows]
+            return self._chain(net, start[rows], steps, held, mean, generator)
+
         with self._working() as net:
             mask = None if clamp is None else self._mask("clamp", clamp, v)
-            rows = self._chain(net, self._rows(v, net.b.dtype), steps, mask, mean, generator)
+            start = self._rows(v, net.b.dtype)
+            rows = _in_blocks(net, len(start), run)
         if not self._units.is_labels(v, rows.shape[1]):
             return rows.view(v.shape)
         sites = self._units.sites(rows).unflatten(1, v.shape[1:])
@@ -122,7 +176,7 @@ class Machine(nn.Module):
         Returns:
             The states, in the form of `v`.
         """
-        v = as_tensor("v", v).detach()
+        steps, v = _checked_chain(steps, generator), as_tensor("v", v).detach()
         with self._working() as net:
             rows = self._units.rows("v", v, len(net.b), net.b.dtype)
             same_device("v", rows, "the model", net.b)
@@ -150,7 +204,8 @@ class Machine(nn.Module):
         Args:
             method: "exact" sums over the smaller layer, which may have up to 2²⁵ states. "ais" is
                 annealed importance sampling, which tends to be too low. "reverse" anneals from
-                the model's samples back, and tends to be too high. "auto" is exact where it can be.
+                the model's samples back, and tends to be too high. "auto" is exact where that takes
+                no longer than annealing would: by default, up to about 20 hidden units.
             data: Typical rows. They set where annealing starts, and stand for the model's samples
                 in "reverse". By default a run of AIS supplies them.
             chains: The number of annealed chains. The error is the standard error over them, and
@@ -164,10 +219,10 @@ class Machine(nn.Module):
         """
         choice("method", method, ("auto", "exact", "ais", "reverse"))
         chains = integer("chains", chains, 2, MAX_CHAINS)
-        steps = integer("steps", steps, 1, MAX_STEPS)
+        steps = _checked_chain(steps, generator)
         with self._working() as net:
-            small = min(_likelihood.exact_bits(net)) <= _likelihood.MAX_EXACT_BITS
-            if method == "exact" or (method == "auto" and small):
+            quick = _likelihood.exact_is_quick(net, chains, steps)
+            if method == "exact" or (method == "auto" and quick):
                 return _likelihood.exact(net.copy(torch.float64), progress)
             if data is not None:
                 rows = Rows("data", data).filled()
@@ -185,6 +240,7 @@ class Machine(nn.Module):
         *,
         log_z: float | Estimate | None = None,
         generator: torch.Generator | None = None,
+        progress: bool = True,
     ) -> Tensor:
         """log p(v) of each row, (rows,), in nats.
 
@@ -192,11 +248,16 @@ class Machine(nn.Module):
             v: (rows, ...) visible states, as `fit` takes them.
             log_z: A result of `log_partition`. By default that is called, with its defaults.
             generator: The source of that call's random draws.
+            progress: Whether that call shows a progress bar if it runs long.
         """
+        check_generator(generator)
+        if log_z is not None:
+            log_z = number("log_z", getattr(log_z, "value", log_z), -torch.inf)
         with self._working() as net:
-            energy = self._each(v, net.free_energy, net.b.dtype)
-        log_z = self.log_partition(generator=generator) if log_z is None else log_z
-        return -energy - number("log_z", getattr(log_z, "value", log_z), -torch.inf)
+            energy = self._each(v, _free_energy, net)
+        if log_z is None:
+            log_z = self.log_partition(generator=generator, progress=progress).value
+        return -energy - log_z
 
     def pseudo_likelihood(
         self, v: Tensor, sites: int | None = None, *, generator: torch.Generator | None = None
@@ -221,11 +282,11 @@ class Machine(nn.Module):
                 order = torch.randperm(count, generator=own)
                 chosen = order[: integer("sites", sites, 1, count)].tolist()
 
-            def total(rows: Tensor) -> Tensor:
-                parts = rows.split(max(1, 2**19 // len(net.c)))
+            def total(net: Network, rows: Batch) -> Tensor:
+                parts = rows.v.split(max(1, 2**19 // len(net.c)))
                 return torch.cat([_likelihood.pseudo_likelihood(net, p, chosen) for p in parts])
 
-            return self._each(v, total, net.b.dtype) * (count / len(chosen))
+            return self._each(v, total, net) * (count / len(chosen))
 
     @contextlib.contextmanager
     def _working(self) -> Iterator[Network]:
@@ -250,15 +311,21 @@ class Machine(nn.Module):
         same_device(name, rows, "the model", self.hidden_bias)
         return self._units.checked(name, rows)
 
-    def _each(
-        self, v: Any, function: Callable[[Tensor], Tensor], dtype: torch.dtype | None = None
-    ) -> Tensor:
+    def _form(self, dtype: torch.dtype | None = None) -> Form:
+        bias, width = self.hidden_bias, torch.Size(self._shape).numel()
+        return Form(self._units, width, dtype or math_dtype(bias.dtype), bias.device)
+
+    def _each(self, v: Any, function: Function, net: Network, mask: Any = None) -> Tensor:
         """Applies `function` to `v` as checked rows: a dense tensor whole, others in chunks."""
-        dtype = dtype or self.hidden_bias.dtype
-        if isinstance(v, Tensor) and v.layout == torch.strided:
-            return function(self._rows(v, dtype))
-        chunks = (chunk.to(self.hidden_bias.device) for chunk in Rows("v", v).chunks())
-        return torch.cat([function(self._rows(chunk, dtype)) for chunk in chunks])
+        dtype = net.weight.dtype
+        if _is_dense(v) and mask is None:
+            return function(net, Batch(self._rows(v, dtype)))
+        source = Source("v", v, mask, self._form(dtype))
+        if not _is_dense(v):
+            return in_chunks(function, net, source)
+        same_device("v", v, "the model", self.hidden_bias)
+        marks = source.marks(v, torch.arange(len(v)))
+        return function(net, source.form.flat("v", v, marks, "checked"))
 
     def _mask(self, name: str, mask: Any, v: Tensor) -> Tensor:
         """(1 or rows, units) from a mask of sites."""
@@ -284,7 +351,7 @@ class Machine(nn.Module):
         mean: bool,
         generator: torch.Generator | None,
     ) -> Tensor:
-        steps, start = integer("steps", steps, 1, MAX_STEPS), v
+        start = v
 
         def held(state: Tensor) -> Tensor:
             return state if mask is None else torch.where(mask, start, state)
@@ -299,3 +366,29 @@ class Machine(nn.Module):
                 h = inner.draw_hidden(held(inner.draw_visible(h, key, step - 1)), key, step)
             v = held(net.draw_visible(h, key, steps - 1))
         return (held(net.units.mean(net.down(h) + net.b)) if mean else v).to(self.hidden_bias.dtype)
+
+
+def _is_dense(v: Any) -> bool:
+    return isinstance(v, Tensor) and v.layout == torch.strided
+
+
+def _free_energy(net: Network, rows: Batch) -> Tensor:
+    return net.free_energy(*rows)
+
+
+def _checked_chain(steps: int, generator: torch.Generator | None) -> int:
+    check_generator(generator)
+    return integer("steps", steps, 1, MAX_STEPS)
+
+
+def _in_blocks(net: Network, count: int, run: Callable[[slice], Tensor]) -> Tensor:
+    """The results of `run` for `count` chains."""
+    size = max(128, _BLOCK_WORK // net.row_work) if net.b.is_cpu else count
+    first = run(slice(0, min(size, count)))
+    if count <= size:
+        return first
+    result = first.new_empty((count, *first.shape[1:]))
+    result[:size] = first
+    for row in range(size, count, size):
+        result[row : row + size] = run(slice(row, min(row + size, count)))
+    return result

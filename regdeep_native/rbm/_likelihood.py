@@ -12,6 +12,8 @@ from ._parameters import Network
 from ._units import BINARY, softplus
 
 MAX_EXACT_BITS = 25
+# In terms of one unit in one state: the overhead of a step of annealing, and a second's work.
+_STEP_TERMS, _FEW_TERMS = 12_000, 2**26
 
 
 class Estimate(NamedTuple):
@@ -30,6 +32,13 @@ def exact_bits(net: Network) -> tuple[float, float]:
     """log2 of the number of visible states, and of hidden states."""
     sites, options = len(net.b) // net.units.categories, max(2, net.units.categories)
     return math.inf if net.units.family == "gaussian" else sites * math.log2(options), len(net.c)
+
+
+def exact_is_quick(net: Network, chains: int, steps: int) -> bool:
+    """Whether the exact sum has no more terms than annealing, or too few to matter."""
+    bits, units = min(exact_bits(net)), len(net.b) + len(net.c)
+    annealing = steps * (chains * units + _STEP_TERMS)
+    return bits <= MAX_EXACT_BITS and 2**bits * units <= max(annealing, _FEW_TERMS)
 
 
 def exact(net: Network, progress: bool) -> Estimate:

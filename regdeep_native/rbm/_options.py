@@ -23,6 +23,8 @@ class Options:
     momentum: float = 0.0
     weight_decay: float = 0.0
     group: Any = None
+    # Whether each row has an RBM of its known units alone. Chain n then runs in that of row n.
+    masked: bool = False
 
     def __post_init__(self) -> None:
         self.steps = integer("steps", self.steps, 1, MAX_STEPS)

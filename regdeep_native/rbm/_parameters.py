@@ -40,6 +40,12 @@ class Network:
         """The number of hidden units that share each weight and bias."""
         return 1
 
+    @property
+    def row_work(self) -> int:
+        """The multiply-adds of a row's way up or down, with those that its draws are worth."""
+        products = self.weight.numel() + (0 if self.basis is None else self.basis.numel())
+        return products * self.places + 100 * (len(self.b) + len(self.c))
+
     def copy(self, dtype: torch.dtype) -> "Network":
         own = [
             p.detach().to(dtype, memory_format=torch.contiguous_format, copy=True)
@@ -70,8 +76,10 @@ class Network:
         """The derivative of Σ hᵀWv by `weight`."""
         return h.T @ self.lift(v)
 
-    def free_energy(self, v: Tensor) -> Tensor:
-        return -self.units.log_prior(v, self.b) - softplus(self.up(v) + self.c).sum(1)
+    def free_energy(self, v: Tensor, known: Tensor | None = None) -> Tensor:
+        """With `known`, that of each row's RBM of its known units. `v` is 0 at the others."""
+        own = v.where(known, self.b) if known is not None and self.units.family == "gaussian" else v
+        return -self.units.log_prior(own, self.b) - softplus(self.up(v) + self.c).sum(1)
 
     def draw_hidden(self, v: Tensor, key: Tensor, step: int) -> Tensor:
         return draw(self.up(v), self.c, BINARY, key, 2 * step)

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from .. import _kernels
 from .._args.gibbs import check_range, range_message
 from .._utils.checks import check_finite, finite_message, math_dtype
+from .._utils.rows import Entries
 
 _ONE_HOT_SLACK = 0.02
 
@@ -59,16 +60,32 @@ class Units(NamedTuple):
         """(rows, width) from rows of any shape, such as images, or from category numbers."""
         if values.is_complex():
             raise TypeError(f"{name} must hold real numbers, got {values.dtype}.")
-        if values.dim() >= 2 and self.is_labels(values, width):
+        self.check_shape(name, values.shape, width)
+        if self.is_labels(values, width):
             options = torch.arange(self.categories, device=values.device)
             values = values.flatten(1)[..., None].double() == options
-        if values.dim() < 2 or values.shape[1:].numel() != width:
+        return values.flatten(1).to(dtype)
+
+    def active(self, entries: Entries) -> tuple[Tensor, Tensor]:
+        """The unit that each entry turns on, and how far."""
+        _, sites, values = entries
+        if self.categories == 1:
+            return sites, values
+        return sites * self.categories + values.long(), torch.ones_like(values)
+
+    def check_shape(self, name: str, shape: torch.Size, width: int) -> None:
+        if len(shape) < 2 or shape[1:].numel() not in (width, width // self.categories):
             labels = f"{width // self.categories} category numbers or " * (self.categories > 1)
             raise ValueError(
-                f"{name} must have {labels}{width} values in each row, got shape "
-                f"{tuple(values.shape)}."
+                f"{name} must have {labels}{width} values in each row, got shape {tuple(shape)}."
             )
-        return values.flatten(1).to(dtype)
+
+    def check_values(self, name: str, values: Tensor) -> None:
+        """`check` for one value of each of some sites."""
+        if self.family != "categorical":
+            self.check(name, values)
+        elif not (values.round().clamp(0, self.categories - 1) == values).all():
+            raise self._bad_categories(name)
 
     def check(self, name: str, rows: Tensor) -> None:
         """Refuses values that the units cannot take. On a GPU this waits for it."""
@@ -78,11 +95,14 @@ class Units(NamedTuple):
         elif self.family == "gaussian":
             check_finite(name, rows)
         elif not (self._gaps(rows) < _ONE_HOT_SLACK).all():
-            raise ValueError(
-                f"{name} must hold whole numbers from 0 to {self.categories - 1}, or one-hot rows "
-                f"of {self.categories}, with no NaN. For more categories, make the model with "
-                "categories= that number."
-            )
+            raise self._bad_categories(name)
+
+    def _bad_categories(self, name: str) -> ValueError:
+        return ValueError(
+            f"{name} must hold whole numbers from 0 to {self.categories - 1}, or one-hot rows "
+            f"of {self.categories}, with no NaN. For more categories, make the model with "
+            "categories= that number."
+        )
 
     def screen(self, name: str, rows: Tensor) -> None:
         """`check`, but a GPU reports its error later, as `regdeep_native.synchronize` says."""

@@ -1,15 +1,22 @@
 """The update of an RBM, from tensors to tensors: native on both devices where the model allows."""
 
+import functools
+
 import torch
 from torch import Tensor
 
 from .. import _kernels
 from .._kernels import VELOCITIES
 from .._utils import ranks
-from ._batches import Piece
+from .._utils.rows import Entries
+from ._batches import ListedPiece, Piece
 from ._gradient import Gradient
 from ._options import OFFSET_RATE, Options
 from ._parameters import ConvNetwork, Network
+from ._source import Source
+
+# A multiply-add at a listed entry takes about as long as this many in a dense product.
+_ENTRY_COST = 8
 
 
 class Update:
@@ -44,23 +51,34 @@ class Update:
             elif name in VELOCITIES:
                 self.memory[name] = net.weight.new_zeros(shape)
         self._gradient = Gradient(net, self.memory, options, self.key)
-        products = net.weight.numel() + (0 if net.basis is None else net.basis.numel())
-        self._row_work = products * net.places + 100 * (len(net.b) + len(net.c))
 
-    def batches_at_once(self, size: int) -> int:
-        """How many batches of `size` rows take about a fifth of a second."""
-        return max(1, _kernels.batches_at_once(*self._cost(size)))
+    def plan(self, size: int, entries: Entries | None) -> tuple[int, bool]:
+        """How many batches of `size` rows take about a fifth of a second, and whether they are
+        best read as `entries`.
+        """
+        net, options, cost = self.net, self.options, self._cost(size)
+        listed = entries is not None and self._is_native(size) and net.weight.is_cpu
+        if entries is not None and options.masked:
+            each = (len(net.c) + 64) * (3 + (net.units.categories + 1) * options.steps)
+            count = 1 + len(entries.sites) // max(len(entries.starts) - 1, 1)
+            own = cost[0], _ENTRY_COST * each * count * size, options.steps
+            plain = self._is_plain() and net.basis is None and not options.center
+            listed = plain and _kernels.trains_natively(*own)
+            cost = own if listed else cost
+        return max(1, _kernels.batches_at_once(*cost)), listed
 
-    def learn(self, piece: Piece) -> None:
+    def learn(self, piece: Piece | ListedPiece) -> None:
         """Takes a step for each batch of `piece`."""
         self._start(piece)
-        if self._is_native(piece.size):
+        if isinstance(piece, ListedPiece) or self._is_native(piece.size):
             self._train(piece, self.memory)
             return
         net, options = self.net, self.options
-        for v, weights in piece.batches():
+        assert isinstance(piece, Piece)
+        for batch, weights in piece.batches():
             # A shared weight has a term for each place, so its rate is divided by their number.
-            ascent = [part / net.places for part in self._gradient.ascent(v, weights, self.count)]
+            ascent = self._gradient.ascent(batch, weights, self.count)
+            ascent = [part / net.places for part in ascent]
             ascent[0] -= options.weight_decay * net.weight
             parts = zip(net.parameters, ascent, VELOCITIES, self.rates, strict=True)
             for parameter, change, name, rate in parts:
@@ -69,11 +87,11 @@ class Update:
                 parameter += rate * change
             self.count += 1
 
-    def ascent(self, v: Tensor, weights: Tensor | None) -> list[Tensor]:
-        """The gradient of the batch's mean log-likelihood, for options with no lr or momentum."""
-        self._start(piece := Piece(v, None, weights, len(v)))
-        if not self._is_native(len(v)):
-            return self._gradient.ascent(v, weights, self.count)
+    def ascent(self, piece: Piece | ListedPiece) -> list[Tensor]:
+        """The gradient of one batch's mean log-likelihood, for options with no lr or momentum."""
+        self._start(piece)
+        if isinstance(piece, Piece) and not self._is_native(piece.size):
+            return self._gradient.ascent(piece.head(), piece.weights, self.count)
         velocities = [torch.zeros_like(parameter) for parameter in self.net.parameters]
         self._train(piece, self.memory | dict(zip(VELOCITIES, velocities, strict=True)))
         return velocities
@@ -81,28 +99,43 @@ class Update:
     def _cost(self, size: int) -> tuple[torch.device, int, int]:
         options = self.options
         chains = options.temperatures * (options.chains or size)
-        work = self._row_work * (2 * size + chains * (2 * options.steps + 1) + 40)
+        work = self.net.row_work * (2 * size + chains * (2 * options.steps + 1) + 40)
         return self.net.weight.device, work, options.steps
 
+    def _is_plain(self) -> bool:
+        alone = self.options.temperatures == 1 and self.options.group is None
+        return alone and not isinstance(self.net, ConvNetwork)
+
     def _is_native(self, size: int) -> bool:
-        plain = self.options.temperatures == 1 and self.options.group is None
-        dense = not isinstance(self.net, ConvNetwork)
-        return plain and dense and _kernels.trains_natively(*self._cost(size))
+        return self._is_plain() and _kernels.trains_natively(*self._cost(size))
 
-    def _start(self, piece: Piece) -> None:
+    def _start(self, piece: Piece | ListedPiece) -> None:
+        rows, chains = min(piece.size, piece.rows), self.options.chains
+        if self.options.masked and 0 < chains < rows:
+            raise ValueError(
+                f"with a mask, each row of a batch needs a persistent chain of its own, and there "
+                f"are {chains} for {rows} rows. Their number is fit's batch_size, or the size of "
+                "fill_grad's first batch."
+            )
         if self.memory.keys() != self._shapes.keys():
-            self._gradient.start(next(piece.batches())[0])
+            self._gradient.start(piece.head().v)
 
-    def _train(self, piece: Piece, memory: dict[str, Tensor]) -> None:
+    def _train(self, piece: Piece | ListedPiece, memory: dict[str, Tensor]) -> None:
         net, options = self.net, self.options
+        rows: dict[str, Tensor | bool | None]
+        if isinstance(piece, Piece):
+            data, rows = piece.data, {"index": piece.picked, "known": piece.known}
+        else:
+            starts, sites, data = piece.entries
+            rows = {"starts": starts, "sites": sites, "only_stored": options.masked}
         _kernels.train_rbm(
             net.parameters,
             memory,
             family=net.units.family,
             categories=net.units.categories,
             basis=net.basis,
-            data=piece.data,
-            index=piece.picked,
+            data=data,
+            rows=rows,
             row_weights=piece.weights,
             batch=piece.size,
             key=self.key,
@@ -121,21 +154,29 @@ class Update:
 def gradients(
     model: Network,
     memory: dict[str, Tensor],
-    v: Tensor,
+    source: Source,
     weights: Tensor | None,
     options: Options,
     key: Tensor,
 ) -> tuple[list[Tensor], dict[str, Tensor]]:
-    """The gradients of the mean negative log-likelihood of `v`, and the new chains and offsets."""
-    full = model.copy(v.dtype)
+    """The gradients of a batch's mean negative log-likelihood, and the new chains and offsets."""
+    full, index = model.copy(source.form.dtype), torch.arange(source.count)
+    net, q = (full, None) if options.masked else full.subspace()
+    update = Update(net, memory, options, key)
+    entries = source.stored if q is None else None
+    if entries is not None and update.plan(source.count, entries)[1]:
+        if weights is not None and weights.is_cuda:
+            weights = weights.where(~weights.isnan().any(), 0)
+        head = functools.partial(source.take, index)
+        ascent = update.ascent(ListedPiece(source.part(entries, index), weights, len(index), head))
+        return [-part for part in ascent], update.memory
+    v, known = source.take(index, "checked")
     if v.is_cuda:
         # Bad values have become NaN, and their error is yet to come. The batch then has no say.
         weights = v.new_ones(len(v)) if weights is None else weights
         good = ~(v.isnan().any() | weights.isnan().any())
         v, weights = v.nan_to_num(), torch.where(good, weights, 0)
-    net, q = full.subspace()
-    update = Update(net, memory, options, key)
-    ascent = update.ascent(v if q is None else v @ q, weights)
+    ascent = update.ascent(Piece(v if q is None else v @ q, None, weights, len(v), known))
     if q is not None:
         shares = v.new_ones(len(v)) if weights is None else weights
         sums, count = ranks.total(options.group, shares @ v, shares.sum())

@@ -83,6 +83,7 @@ KINDS = {
     "rbm-1": lambda: machine(rbm.RBM(36, 3)),
     "eigen-rbm-1": lambda: machine(rbm.EigenRBM(ROWS[:4] / 4, 3)),
     "conv-rbm-1": lambda: machine(rbm.ConvRBM((1, 6, 6), 2, 3), IMAGES),
+    "rbm-2": lambda: machine(rbm.RBM(36, 3)),
     "dbn-1": lambda: machine(
         rbm.DBN(rbm.ConvEigenRBM((1, 6, 6), 2, IMAGES[:2] / 4), rbm.RBM(2, 2))
     ),
@@ -142,7 +143,7 @@ def test_a_later_format_is_refused(name):
         found = 0
         for key in list(value) if isinstance(value, dict) else range(len(value)):
             if str(key).endswith("format"):
-                value[key], found = value[key] + 1, found + 1
+                value[key], found = value[key] + 100, found + 1
             elif isinstance(value[key], (dict, list)):
                 found += raise_versions(value[key])
         return found
