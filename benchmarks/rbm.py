@@ -173,7 +173,7 @@ def eigen(machine: Machine, visible: str, target: float) -> Case:
 
 
 def _eager_masked(start: Model, stars: Tensor, known: Tensor, epochs: int) -> Model:
-    """Masked CD-1. A site's categories are far apart in memory, where torch's softmax is fastest."""
+    """Masked CD-1. A site's categories lie far apart, where torch's softmax is fastest."""
     w, b, c = start
     w = w.unflatten(1, (-1, STARS)).mT.flatten(1)
     b, c, known = b.view(-1, STARS).T.flatten(), c.clone(), known[:, None].to(w)

@@ -52,7 +52,7 @@ def main(argv: list[str] | None = None) -> None:
     model = rbm.RBM(shape[1], 64, "categorical", categories=STARS, device=args.device)
     model.init_bias(known, mask="stored").fit(
         known.index_select(0, learned), args.epochs, lr=0.1, momentum=0.9, weight_decay=1e-3,
-        mask="stored", validation=known.index_select(0, held), patience=10,
+        mask="stored", validation=known.index_select(0, held), patience=20,
     )  # fmt: skip
     chances = model.predict(known, "stored", at=(user[tested], item[tested])).cpu()
     sums, counts = (places[1].bincount(w, shape[1]) for w in (categories + 1.0, None))

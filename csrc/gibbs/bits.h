@@ -87,6 +87,17 @@ class Bits {
   Zeros<uint64_t> data_;
 };
 
+// Asks for the right to write `bytes` that another core has read. Stores would ask one at a time.
+REGDEEP_INLINE void claim(const void* from, int64_t bytes) {
+  for (int64_t at = 0; at < bytes; at += 64) {
+#if defined(__AVX2__)
+    asm volatile("prefetchw (%0)" : : "r"(static_cast<const char*>(from) + at));
+#else
+    __builtin_prefetch(static_cast<const char*>(from) + at, 1);
+#endif
+  }
+}
+
 // Asks for `bytes` to be brought to the L2 cache.
 REGDEEP_INLINE void prefetch(const void* from, int64_t bytes) {
   for (int64_t at = 0; at < bytes; at += 64) {

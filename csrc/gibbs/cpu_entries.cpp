@@ -49,9 +49,16 @@ class EntryTrainer {
         }
       }
       team.wait();
+      // Other cores have written the weights. If the batch reads most of them, ask for all at once.
+      const int64_t entries = a.sparse.starts[first + rows] - a.sparse.starts[first];
+      const int64_t bytes = a.visibles * pitch * sizeof(T);
+      const bool crowded = team.size > 1 && entries > 2 * sites && bytes <= 1 << 20;
+      if (crowded) prefetch(weights.data(), bytes);
       team.each(rows, [&](int64_t n) { run_chain(first, n, &rooms[team.member * room_size()]); });
       team.wait();
       if (team.member == 0) weigh_hidden(first, rows);
+      const int64_t site_bytes = bytes / sites;
+      if (crowded) claim(&weights[low * categories * pitch], (high - low) * site_bytes);
       team.wait();
       for (int64_t n = 0; n < rows; ++n) add_terms(first, n, low, high);
     }
@@ -179,14 +186,15 @@ class EntryTrainer {
   // The products of `state` with the weights of kLanes units, one in each lane.
   V inputs(const T* state, const uint32_t* site, int64_t category) const {
     constexpr int kAtOnce = kLanes<T> < 8 ? kLanes<T> : 8;
-    V sum[kLanes<T>] = {}, bias = {};
+    V sum[kLanes<T>], bias = {};
     REGDEEP_UNROLL for (int first = 0; first < kLanes<T>; first += kAtOnce) {
       const T* row[kAtOnce];
       REGDEEP_UNROLL for (int l = 0; l < kAtOnce; ++l) {
         const int64_t unit = site[first + l] * categories + category;
         row[l] = &weights[unit * pitch], bias[first + l] = visible_bias[unit];
+        sum[first + l] = load(row[l]) * load(state);
       }
-      for (int64_t j = 0; j < pitch; j += kLanes<T>) {
+      for (int64_t j = kLanes<T>; j < pitch; j += kLanes<T>) {
         const V h = load(state + j);
         REGDEEP_UNROLL for (int l = 0; l < kAtOnce; ++l) sum[first + l] += load(row[l] + j) * h;
       }
@@ -273,9 +281,12 @@ class EntryTrainer {
       bias[data.unit] += bias_rate * data.amount;
       bias[chain.unit] -= bias_rate * chain.amount;
       T *const up = to + data.unit * width, *const down = to + chain.unit * width;
+      const T more = rate * data.amount, less = rate * chain.amount;
       for (int64_t j = 0; j < width; j += kLanes<T>) {
-        store(up + j, load(up + j) + load(data_term + j) * (rate * data.amount));
-        store(down + j, load(down + j) + load(chain_term + j) * (rate * chain.amount));
+        // No load waits for a store: if the two are one unit, the second store has both terms.
+        const V old = load(down + j), raised = load(up + j) + load(data_term + j) * more;
+        store(up + j, raised);
+        store(down + j, (up == down ? raised : old) + load(chain_term + j) * less);
       }
     }
   }

@@ -49,7 +49,7 @@ class Trainer {
            {most_chains, span},
            {lesser(a.features, kFeaturesAtOnce), most_rows},
            Scratch<T>((a.basis ? kRowsAtOnce : 1) * greater(model.pitch, model.feature_pitch)),
-           Scratch<T>(kFeaturesAtOnce * kColumns)});
+           Scratch<T>(Descent<T>::kRoom)});
     }
   }
 
@@ -82,7 +82,7 @@ class Trainer {
     LayerDraw<T> draw;
     Feedback<T> feedback;
     Lists<T> columns;           // of kFeaturesAtOnce features
-    Scratch<T> rows, gradient;  // of kRowsAtOnce and kFeaturesAtOnce
+    Scratch<T> rows, gradient;  // of kRowsAtOnce, and for `move_weights`
   };
 
   template <class Work>
@@ -112,24 +112,28 @@ class Trainer {
     Own& own = owns[team.member];
     const T* const start = once ? static_cast<const T*>(once->start) : nullptr;
     if (team.member == 0) weigh(b);
-    team.range(b.rows, [&](int64_t begin, int64_t end) { read_data(own, b, begin, end); });
+    team.range(b.rows, [&](int64_t begin, int64_t end) {
+      if (team.size > 1) features.template fetch<claim>(begin, end);
+      read_data(own, b, begin, end);
+    });
     team.each(start ? b.chains : 0,
               [&](int64_t c) { visible.find(b.rows + c, start + c * a.visibles); });
-    team.wait();
-    if (team.size > 1) features.fetch(0, b.rows);
+    if (!a.chains) team.wait();  // persistent chains need no data until the update
+    if (!a.chains && team.size > 1) features.fetch(0, b.rows);
     for (uint32_t step = 0; step < a.steps; ++step) {
       each_panel(team, [&](int64_t p) {
-        if (step == 0) infer(p, 0, b.rows);
+        if (step == 0 && !a.chains) infer(p, 0, b.rows);
         if (step > 0 || start) infer(p, b.rows, b.chains);
         if (step > 0 || !a.chains) draw_hidden(p, b, step > 0 || start ? b.rows : 0, 2 * step);
       });
       team.each(nodes, [&](int64_t node) { feed_back(own, b, node); });
       team.wait();
       team.range(b.chains, [&](int64_t begin, int64_t end) {
+        if (team.size > 1) features.template fetch<claim>(b.rows + begin, b.rows + end);
         draw_visible(own, b, 2 * step + 1, begin, end);
       });
       team.wait();
-      if (team.size > 1) features.fetch(b.rows, b.all());
+      if (team.size > 1) features.fetch(a.chains ? 0 : b.rows, b.all());
     }
     update(team, own, b);
   }
@@ -143,17 +147,17 @@ class Trainer {
                   [&](int64_t begin, int64_t end) { model.centre(features, b.rows, begin, end); });
       team.wait();
     }
-    each_panel(team, [&](int64_t p) {
-      infer(p, b.rows, b.chains);
-      if (a.chains) draw_hidden(p, b, b.rows, 2 * a.steps);
-      model.weigh_hidden(p, b.rows, b.all());
-    });
     // Each thread sorts the features for itself, which takes less time than to share them.
     team.range(nodes, [&](int64_t, int64_t) {
       for (int64_t first = 0; first < a.features; first += kFeaturesAtOnce) {
         const int64_t count = lesser(kFeaturesAtOnce, a.features - first);
         own.columns.transpose(features, b.all(), first, first + count);
         each_panel(team, [&](int64_t p) {
+          if (first == 0) {  // here, so that the update finds the panel in the cache
+            a.chains ? infer(p, 0, b.all()) : infer(p, b.rows, b.chains);
+            if (a.chains) draw_hidden(p, b, b.rows, 2 * a.steps);
+            model.weigh_hidden(p, b.rows, b.all());
+          }
           model.move_weights(p, first, count, own.columns, b.all(), own.gradient);
         });
       }

@@ -19,6 +19,8 @@ class Descent {
  public:
   using V = Vec<T>;
   static constexpr int kColumns = Panels<T>::kColumns, kVectors = Panels<T>::kVectors;
+  // The features whose gradient is held at once, and the room that this takes.
+  static constexpr int64_t kAtOnce = 128, kRoom = kAtOnce * kColumns;
 
   // One that `stays` changes no parameter, and leaves the gradient in the velocities.
   Descent(const RbmTraining& args, int64_t most_rows, bool stays)
@@ -88,20 +90,24 @@ class Descent {
     hidden.visit_width(p, [&](auto wide) { weigh_hidden<wide()>(p, rows, all); });
   }
 
-  // Moves the weights of `count` features from `first` on. `room` holds that many rows of a panel.
-  void move_weights(int64_t p, int64_t first, int64_t count, const Lists<T>& columns, int64_t all,
-                    const Scratch<T>& room) {
-    const int64_t width = weights.columns(p), block = columns.block(0, count, all);
+  // Moves the weights of the `features` features from `start` on, whose lists are `columns`.
+  void move_weights(int64_t p, int64_t start, int64_t features, const Lists<T>& columns,
+                    int64_t all, const Scratch<T>& room) {
     const bool plain = !a.feature_offset && !a.velocity[0] && a.weight_decay == 0;
-    T* const to = plain ? weights.row(p, first) : room.data();
-    if (!plain) std::fill_n(to, count * width, T(0));
-    columns.multiply(0, count, hidden, p, all, block, plain ? T(a.lr[0]) : 1, to, width);
-    if (stays_) {
-      T* const result = static_cast<T*>(a.velocity[0]) + p * kColumns * a.features + first;
-      transpose_matrix(to, width, count, lesser(width, a.hiddens - p * kColumns), result,
-                       a.features);
-    } else if (!plain) {
-      apply(p, first, count, room.vectors());
+    const int64_t width = weights.columns(p);
+    for (int64_t i = 0; i < features; i += kAtOnce) {
+      const int64_t first = start + i, count = lesser(kAtOnce, features - i);
+      T* const to = plain ? weights.row(p, first) : room.data();
+      if (!plain) std::fill_n(to, count * width, T(0));
+      columns.multiply(i, i + count, hidden, p, all, columns.block(i, i + count, all),
+                       plain ? T(a.lr[0]) : 1, to, width);
+      if (stays_) {
+        T* const result = static_cast<T*>(a.velocity[0]) + p * kColumns * a.features + first;
+        transpose_matrix(to, width, count, lesser(width, a.hiddens - p * kColumns), result,
+                         a.features);
+      } else if (!plain) {
+        apply(p, first, count, room.vectors());
+      }
     }
   }
 

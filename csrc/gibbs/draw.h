@@ -12,16 +12,16 @@
 namespace regdeep::REGDEEP_ISA {
 
 // One word of each of a span's counters.
-struct Span {
+struct SpanWords {
   static constexpr int kVectors = kPhiloxLanes / kLanes<float>;
   Vec<uint32_t> of[kVectors];
 
-  REGDEEP_INLINE Span operator^(Span other) const {
+  REGDEEP_INLINE SpanWords operator^(SpanWords other) const {
     REGDEEP_UNROLL for (int v = 0; v < kVectors; ++v) other.of[v] ^= of[v];
     return other;
   }
-  REGDEEP_INLINE Span operator^(uint32_t key) const {
-    Span result;
+  REGDEEP_INLINE SpanWords operator^(uint32_t key) const {
+    SpanWords result;
     REGDEEP_UNROLL for (int v = 0; v < kVectors; ++v) result.of[v] = of[v] ^ key;
     return result;
   }
@@ -55,8 +55,9 @@ struct VectorMultiply {
 #endif
     low = a * b;
   }
-  REGDEEP_INLINE void operator()(const Span& a, uint32_t b, Span& high, Span& low) const {
-    REGDEEP_UNROLL for (int v = 0; v < Span::kVectors;
+  REGDEEP_INLINE void operator()(const SpanWords& a, uint32_t b, SpanWords& high,
+                                 SpanWords& low) const {
+    REGDEEP_UNROLL for (int v = 0; v < SpanWords::kVectors;
                         ++v) (*this)(a.of[v], b, high.of[v], low.of[v]);
   }
 };
@@ -73,8 +74,8 @@ struct Stream {
     const int64_t start = begin - begin % kPhiloxSpan;
     for (int64_t span = start; span < end; span += kPhiloxSpan) {
       // The vectors of a span go through the rounds together, and share their keys.
-      Span words[4];
-      REGDEEP_UNROLL for (int v = 0; v < Span::kVectors; ++v) {
+      SpanWords words[4];
+      REGDEEP_UNROLL for (int v = 0; v < SpanWords::kVectors; ++v) {
         words[0].of[v] = lane + philox_block(uint32_t(span)) + v * kLanes<float>;
         words[1].of[v] = splat(chain), words[2].of[v] = splat(half_step),
         words[3].of[v] = splat(update);

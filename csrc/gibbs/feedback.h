@@ -46,7 +46,7 @@ class Feedback {
     for (int64_t row = 0; row < weights.inputs; row += kStrip) {
       subtree({weights, first, row, chains}, first, span, sums_.vectors());
       for (int64_t c = 0; c < chains; ++c) {
-        __builtin_prefetch(result + c * stride + row + kStrip, 1);
+        claim(result + c * stride + row + kStrip, 64);
         memcpy(result + c * stride + row, &sums_[c * kStrip], 64);
       }
     }

@@ -16,7 +16,7 @@ class Lists {
  public:
   using V = Vec<T>;
   // A row's list is marked at every kMark columns.
-  static constexpr int64_t kMark = 16, kMostTransposed = 256;
+  static constexpr int64_t kMark = 16, kMostTransposed = 1024;
 
   Lists(int64_t rows, int64_t width)
       : width_(width),
@@ -52,14 +52,16 @@ class Lists {
     }
   }
 
-  // Asks for rows that another core has written. Their lists are too short for the CPU to foresee.
+  // Asks for rows that another core has written, or with `ask` = claim, has read. Their lists are
+  // too short for the CPU to foresee.
+  template <void ask(const void*, int64_t) = prefetch>
   void fetch(int64_t begin, int64_t end) const {
     if (width_ > 4096) return;
-    prefetch(&starts_[begin * marks_], (end - begin) * marks_ * sizeof(uint32_t));
+    ask(&starts_[begin * marks_], (end - begin) * marks_ * sizeof(uint32_t));
     for (int64_t row = begin; row < end; ++row) {
       const int64_t count = starts_[(row + 1) * marks_ - 1];
-      prefetch(&columns_[row * stride_], count * sizeof(uint32_t));
-      prefetch(&values_[row * stride_], count * sizeof(T));
+      ask(&columns_[row * stride_], count * sizeof(uint32_t));
+      ask(&values_[row * stride_], count * sizeof(T));
     }
   }
 
@@ -130,16 +132,15 @@ class Lists {
     const T* const values = values_.data();
     for (int64_t first = 0; first < inputs; first += block) {
       const int64_t last = lesser(first + block, inputs);
-      // Each row fetches a share of the next block, if there are enough of them to use it.
+      // Each row fetches a share of the next large block, if there are enough of them to use it.
       const int64_t share = ceil_div(lesser(block, inputs - last), end - begin);
-      const int64_t ahead = share <= 16 ? share * kRow : 0;
+      const int64_t ahead = block == kFar && share <= 16 ? share * kRow : 0;
       for (int64_t row = begin; row < end; ++row) {
         prefetch(panel + last * kRow + (row - begin) * ahead, ahead * sizeof(T));
         int64_t at = place(row, first);
         const int64_t stop = place(row, last);
         if (at == stop) continue;
         T* const to = sums + (row - begin) * stride;
-        prefetch(to + 2 * stride, kRow * sizeof(T));
         V sum[kWide] = {};
         for (; at < stop; ++at) {
           const T *const weights = panel + columns[at] * kRow, value = values[at];
@@ -194,8 +195,8 @@ class Lists {
   }
 
   const int64_t width_, marks_, stride_;
-  Scratch<int64_t> bases_;    // where each row starts in the last two
-  Scratch<uint32_t> starts_;  // (rows, marks): the entries before each mark
+  Scratch<int64_t> bases_;  // where each row starts in the last two
+  Zeros<uint32_t> starts_;  // (rows, marks): the entries before each mark
   Scratch<uint32_t> columns_;
   Scratch<T> values_;
 };

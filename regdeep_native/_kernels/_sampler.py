@@ -1,5 +1,7 @@
 """Draws of units, Gibbs chains and contrastive divergence, each by the best way for its size."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -178,7 +180,7 @@ class Sampler:
             count = min(most, self.steps - done)
             if on_gpu and done and not torch.cuda.is_current_stream_capturing():
                 torch.cuda.synchronize(weight.device)  # or minutes of work would queue up
-            parts = [visible, hidden, clamp]
+            parts: list[Any] = [visible, hidden, clamp]
             if chains < len(visible):
                 parts = [t if t is None or t.dim() == 1 else t[row : row + chains] for t in parts]
             _C.gibbs_chain(

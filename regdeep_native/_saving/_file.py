@@ -1,4 +1,4 @@
-"""Writes and reads the file: one of `torch.save`, with nothing in it but tensors and plain values."""
+"""Writes and reads the file: one of `torch.save`, with only tensors and plain values in it."""
 
 import copy
 import json

@@ -53,8 +53,8 @@ class Writer:
         kind = type(module)
         if self._classes.get(name_of(kind)) is not kind:
             raise TypeError(
-                f"{kind.__module__}.{kind.__qualname__} cannot be saved, since loading it would run "
-                "its code. Only the modules of regdeep_native and the plain layers of torch.nn "
+                f"{kind.__module__}.{kind.__qualname__} cannot be saved, since a file holds no "
+                "code. Only the modules of regdeep_native and the plain layers of torch.nn "
                 "can. Store model.state_dict() with torch.save."
             )
         for tensor in module.parameters(recurse=False):

@@ -128,7 +128,10 @@ class BernoulliRBM(Versioned, neural_network.BernoulliRBM):
         """X, and whether it lies in [0, 1]."""
         self._validate_params()
         X = validate_data(self, X, accept_sparse="csr", reset=reset)
-        low, high = X.min(), X.max()
+        if hasattr(X, "tocsr") or X.dtype.kind != "f" or not X.flags.carray or X.itemsize > 8:
+            low, high = X.min(), X.max()
+        else:  # in one pass, on all threads
+            low, high = map(float, torch.aminmax(as_tensor("X", X)))
         if low < 0 or high > 1:
             warnings.warn(
                 f"X should lie in [0, 1] for binary units, got values from {low:g} to {high:g}. "

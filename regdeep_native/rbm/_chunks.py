@@ -15,7 +15,7 @@ Function = Callable[[Network, Batch], Tensor]
 
 def in_chunks(function: Function, net: Network, source: Source) -> Tensor:
     """`function`'s result for every row. Autograd keeps no chunk, and reads the data again."""
-    return _InChunks.apply(function, net, source, *net.parameters)  # type: ignore[no-any-return]
+    return _InChunks.apply(function, net, source, *net.parameters)
 
 
 class _InChunks(torch.autograd.Function):

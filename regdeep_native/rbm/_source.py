@@ -121,7 +121,7 @@ class Source:
         shape = (len(raw), self.form.sites, self._values // self.form.sites)
         if self._rule == "finite":
             return raw.isfinite().reshape(shape).all(2)
-        return self._rows.stored(index).reshape(shape).any(2)
+        return send(self._rows.stored(index).reshape(shape).any(2), raw.device)
 
     def indices(self) -> tuple[Tensor, ...]:
         """The rows of each chunk. No rows give one empty chunk."""

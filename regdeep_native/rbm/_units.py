@@ -30,6 +30,8 @@ class Units(NamedTuple):
         return rows.unflatten(-1, (rows.shape[-1] // self.categories, self.categories))
 
     def mean(self, a: Tensor) -> Tensor:
+        if 1 < self.categories < 16:  # the CPU's softmax is slow along a short last axis
+            return self.sites(a).mT.softmax(-2).mT.flatten(-2)
         if self.family == "categorical":
             return self.sites(a).softmax(-1).flatten(-2)
         return a.sigmoid() if self.family == "bernoulli" else a

@@ -87,3 +87,32 @@ def test_partial_fit_keeps_an_attribute_that_the_user_has_set(name):
     model = estimators.BernoulliRBM(3, learning_rate=1e-9)
     setattr(model, name, np.full((3, 4) if name == "components_" else 4, 0.5))
     np.testing.assert_allclose(getattr(model.partial_fit(np.eye(4)), name), 0.5, atol=1e-8)
+
+
+def test_an_eigen_rbm_goes_on_from_the_components_that_the_user_has_set():
+    model = estimators.EigenRBM(3, n_filters=5, learning_rate=1e-9)
+    model.components_ = wanted = np.random.default_rng(0).normal(size=(2, 64))
+    for scale in (1, 2):  # before any fit, and after one
+        bank = model.partial_fit(PIXELS[:50]).filters_
+        np.testing.assert_allclose(model.components_, scale * wanted @ bank.T @ bank, atol=1e-6)
+        model.components_ = 2 * wanted
+    assert model.n_features_in_ == 64 and len(model.get_feature_names_out()) == 2
+
+
+@pytest.mark.parametrize("held", [np.asarray, sparse.csr_array])
+def test_the_mean_score_of_few_distinct_rows_is_their_pseudo_likelihood(held):
+    rows = PIXELS[:2].round()
+    model = estimators.BernoulliRBM(8, n_iter=1, random_state=0).fit(PIXELS[:300].round())
+    energy = model._free_energy
+    exact = [np.logaddexp(0, energy(v[None]) - energy(abs(v - np.eye(64)))).sum() for v in rows]
+    scores = model.score_samples(held(np.tile(rows, (128, 1))))
+    np.testing.assert_allclose(scores.reshape(128, 2).mean(0), -np.array(exact))
+
+
+@pytest.mark.parametrize("method", ["fit", "partial_fit"])
+def test_a_fit_that_diverges_leaves_the_estimator_as_it_was(method):
+    model = estimators.BernoulliRBM(3, n_iter=1).fit(PIXELS[:50])
+    before = model.transform(PIXELS[:5])
+    with pytest.raises(FloatingPointError, match="lower learning_rate"):
+        getattr(model.set_params(learning_rate=1e12), method)(PIXELS[:50])
+    np.testing.assert_array_equal(model.transform(PIXELS[:5]), before)

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from regdeep_native import _C, ops, reference
-from regdeep_native._kernels import _sampler
+from regdeep_native._kernels import _backend, _sampler
 from regdeep_native.reference._philox import philox
 
 from ..helpers import FLOAT_DTYPES, close, same, seeded
@@ -30,6 +30,7 @@ def path(request, monkeypatch):
     if request.param == "cublas":
         monkeypatch.setattr(_sampler, "_ONE_LAUNCH_WORK", 0)
         monkeypatch.setattr(_sampler, "_CALL_WORK", 0)
+        monkeypatch.setattr(_sampler, "_LEAST_STEPS", 3)
         monkeypatch.setattr(_sampler, "trains_natively", lambda *_: False)
 
 
@@ -183,7 +184,7 @@ def test_one_and_two_threads_give_the_same_chain(threads, bias):
 @pytest.mark.parametrize("shape", [(61, 37, 21), (300, 9, 70), (27, 2000, 3)])
 @pytest.mark.parametrize("grey", [False, True])
 def test_many_sparse_chains_are_the_twins_and_the_same_in_a_small_batch(device, dtype, shape, grey):
-    """On the CPU they take a product of their own, which a small batch does not."""
+    """On the CPU they follow the units that flip, which a small batch does not."""
     parameters = model(*shape[1:], dtype, bias=-1.0)
     start = (torch.rand(shape[:2], generator=seeded(2), dtype=dtype) * 4 - 3).relu()
     start = start if grey else start.ceil()
@@ -197,6 +198,38 @@ def test_many_sparse_chains_are_the_twins_and_the_same_in_a_small_batch(device, 
         ours = ops.gibbs_sample(*given, **options, generator=seeded())
         for a, b in zip(ours, twin, strict=True):
             same(a.cpu(), b[:count].to(dtype))
+
+
+@pytest.mark.parametrize("isa", _backend.CPU_TABLES)
+@pytest.mark.parametrize("dtype", FLOAT_DTYPES)
+@pytest.mark.parametrize("scale", [0.0, 2.0, 300.0, 1e9])
+def test_rounded_weights_change_no_draw(monkeypatch, isa, dtype, scale):
+    """A unit that stays off coarsens the others' weights, up to 32 bits and then to floats."""
+    monkeypatch.setattr(_backend, "cpu_isa", isa)
+    w, b, c = model(150, 131, dtype)
+    w[0], w[:, 0], b[0], c[0] = 40 * scale, -40 * scale, -torch.inf, -1e30
+    start, clamp = torch.rand(40, 150).round(), torch.rand(40, 150) < 0.1
+    start[:, 0] = 0
+    ours = ops.gibbs_sample(start, w, b, c, 12, clamp=clamp, generator=seeded())
+    twin = reference.gibbs_sample(start, w.double(), b, c, 12, clamp=clamp, generator=seeded())
+    same(ours, tuple(t.to(dtype) for t in twin))
+
+
+@pytest.mark.parametrize("isa", _backend.CPU_TABLES)
+def test_no_sum_of_rounded_weights_overflows(monkeypatch, isa):
+    monkeypatch.setattr(_backend, "cpu_isa", isa)
+    w = torch.tensor([0.03, -0.03, 0.0]).double()[:, None] * (1 + torch.rand(3, 700))
+    arguments = torch.ones(70, 700), w, w.new_full((700,), 30), -w.sum(1), 3
+    same(*(m.gibbs_sample(*arguments, generator=seeded()) for m in (ops, reference)))
+
+
+def test_a_call_takes_a_bounded_share_of_many_chains(monkeypatch):
+    calls = []
+    monkeypatch.setattr(
+        _C, "gibbs_chain", lambda _, **f: calls.append(len(f["visible"]) * f["steps"])
+    )
+    ops.gibbs_sample(torch.zeros(9000, 1000), *model(1000, 1000, torch.float32), 3)
+    assert sum(calls) == 3 * 9000 and max(calls) * 10**6 <= _sampler._CALL_WORK
 
 
 def test_each_call_draws_anew_and_changes_no_input(device):

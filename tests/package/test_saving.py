@@ -96,10 +96,9 @@ def again(model, folder, **options):
 
 
 def settings_of(model):
-    """Every attribute that is not a tensor, a module or torch's own."""
-    own = vars(nn.Module()).keys() - {"training"}
+    """The public attributes of our modules."""
     return {
-        name: (type(module), {k: repr(v) for k, v in vars(module).items() if k not in own})
+        name: (type(module), {k: repr(v) for k, v in vars(module).items() if k[0] != "_"})
         for name, module in model.named_modules()
         if _classes.is_ours(type(module))
     }

@@ -3,6 +3,8 @@ import io
 import pytest
 import torch
 
+from regdeep_native import rbm
+
 from ..helpers import close
 
 plt = pytest.importorskip("matplotlib.pyplot")
@@ -75,3 +77,23 @@ def test_chains_and_activity():
         figure = plot.activity_histogram(given)
         figure.canvas.draw()
         assert [bar.get_height() for bar in figure.axes[0].containers[0]] == [2, *[0] * 8, 1]
+
+
+def test_history():
+    v, stack = torch.rand(20, 6), rbm.DBN(6, 4, 3)
+    with pytest.raises(ValueError, match="Call fit first"):
+        plot.history(stack)
+    with pytest.raises(TypeError, match="must be an RBM"):
+        plot.history([1.0])
+    model = stack.fit(v, 1, progress=False).layers[0].fit(v, 3, validation=v, progress=False)
+    errors, energies = plot.history(model.history).axes
+    learned, held, best = (line.get_data() for line in errors.lines)
+    assert list(learned[1]) == model.history["reconstruction_error"] and list(held[0]) == [
+        1,
+        2,
+        3,
+        4,
+    ]
+    assert held[1][best[0][0] - 1] == min(model.history["validation_error"][1:])
+    assert list(energies.lines[0].get_ydata()) == model.history["free_energy"]
+    assert [len(axes.lines) for axes in plot.history(stack).axes] == [3, 3, 1, 1]

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from regdeep_native import ops, rbm, reference
+from regdeep_native.rbm import _inference, _likelihood, _source
 
 from ..helpers import FLOAT_DTYPES, close, same, seeded
 from .models import KINDS, data_for, make, truth
@@ -69,11 +70,11 @@ def test_the_exact_sum_may_run_over_the_visible_layer(options):
 def test_samples_have_the_models_mean(device, kind):
     model = make(kind).to(device)
     mean = truth(model)[1]
-    samples = model.sample(20_000, 40)
+    samples = model.sample(20_000, 12)
     if model.visible == "categorical":
         samples = torch.nn.functional.one_hot(samples).double()
     close(samples.flatten(1).mean(0), mean, 0.05 if model.visible == "gaussian" else 0.015)
-    close(model.sample(20_000, 40, mean=True).flatten(1).mean(0), mean, 0.04)
+    close(model.sample(5000, 12, mean=True).flatten(1).mean(0), mean, 0.04)
 
 
 def test_gaussian_samples_have_noise_outside_the_subspace():
@@ -128,6 +129,69 @@ def test_inference_takes_data_as_users_hold_it():
         model(255 * v)
     with pytest.raises(ValueError, match="from 0 to 2"):
         make("categorical").free_energy(torch.tensor([[0, 3, 1]]))
+
+
+@pytest.mark.parametrize("kind", ["gaussian", "eigen", "conv"])
+def test_autograd_keeps_no_chunk_of_sparse_rows(kind, monkeypatch):
+    monkeypatch.setattr(_source, "CHUNK", 50)
+    model = make(kind)
+    v, kept, hooks = data_for(model, 200) * (torch.rand(200, 1) < 0.05), [], []
+    model.hidden_bias.register_hook(hooks.append)
+
+    def gradients(data):
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
+            outputs = model(data), model.free_energy(data)
+        loss = outputs[0].square().sum() + outputs[1].sin().sum()
+        return torch.autograd.grad(loss, list(model.parameters()))
+
+    ours = gradients(v.to_sparse())
+    assert not [t for t in kept if t.dim() == 2 and t.shape[1] == v.shape[1] and len(t) > 4]
+    assert len(hooks) == 1
+    torch.testing.assert_close(ours, gradients(v), atol=1e-10, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda m: m.sample(2**31 - 1, steps=0),
+        lambda m: m.sample(2**31 - 1, generator=5),
+        lambda m: rbm.DBN(m).sample(2**31 - 1, steps=0),
+        lambda m: m.gibbs(torch.zeros(1).expand(2**31 - 1, 5000), 0),
+        lambda m: m.inpaint(torch.zeros(1).expand(2**31 - 1, 5000), torch.ones(5000) > 0, 0),
+        lambda m: m.log_likelihood(torch.zeros(1).expand(2**31 - 1, 5000), log_z="auto"),
+        lambda m: m.fit(torch.zeros(1).expand(2**40, 5000), steps=0),
+    ],
+)
+def test_settings_are_checked_before_anything_is_allocated(call):
+    with pytest.raises((ValueError, TypeError), match=r"(steps|generator|log_z) must be"):
+        call(rbm.RBM(5000, 100))
+
+
+@pytest.mark.parametrize("kind", ["binary", "eigen-gaussian", "categorical"])
+def test_many_chains_run_in_blocks(kind, monkeypatch):
+    monkeypatch.setattr(_inference, "_BLOCK_WORK", 0)
+    model = make(kind)
+    samples = model.sample(300, 2)
+    assert len(samples) == 300 and not torch.equal(samples[:128], samples[128:256])
+    clamp = torch.rand(samples.shape) < 0.5
+    same(model.gibbs(samples, clamp=clamp)[clamp], samples[clamp])
+
+
+@pytest.mark.parametrize(("hidden", "chains", "exact"), [(20, 100, 1), (25, 100, 0), (25, 4000, 1)])
+def test_auto_takes_the_quicker_method(monkeypatch, hidden, chains, exact):
+    monkeypatch.setattr(_likelihood, "exact", lambda *_: 1)
+    monkeypatch.setattr(_likelihood, "annealed", lambda *_: 0)
+    assert rbm.RBM(784, hidden).log_partition(chains=chains) == exact
+
+
+@pytest.mark.parametrize("progress", [False, True])
+def test_log_likelihood_passes_progress_on(monkeypatch, progress):
+    shown = []
+    monkeypatch.setattr(
+        _likelihood, "tqdm", lambda it, *_, disable, delay: shown.append(not disable) or it
+    )
+    make("binary").log_likelihood(torch.ones(1, 6), progress=progress)
+    assert shown == [progress]
 
 
 @pytest.mark.parametrize(("count", "width"), [(300, 40), (60, 2500)])

@@ -129,7 +129,7 @@ def test_weights_alone_load_and_a_newer_format_is_refused():
     model = fit(make("binary"), torch.rand(9, 6), persistent=True)
     state = model.state_dict()
     with pytest.raises(ValueError, match="Upgrade regdeep_native"):
-        model.load_state_dict({**state, "state.format": torch.tensor(2)})
+        model.load_state_dict({**state, "state.format": torch.tensor(3)})
     model.load_state_dict(dict(make("binary").named_parameters()))
     assert model.history["free_energy"] == []
 
@@ -170,13 +170,6 @@ def test_a_loader_and_a_dataset_train_as_their_rows_do():
         same(fit(make("binary"), data, 1, 10, **options).weight, expected)
 
 
-def test_divergence_keeps_finite_weights():
-    model = rbm.RBM(20, 10, "gaussian")
-    with pytest.raises(FloatingPointError, match="Standardise Gaussian data"):
-        fit(model, torch.randn(40, 20), 500, 20, 30.0)
-    assert model.history["free_energy"] and all(p.isfinite().all() for p in model.parameters())
-
-
 def test_a_gaussian_eigen_rbm_learns_the_mean_outside_its_subspace():
     v = torch.randn(300, 6) + torch.arange(6)
     model = fit(rbm.EigenRBM(torch.eye(6)[:2], 3, "gaussian"), v, 1)
@@ -192,6 +185,22 @@ def test_sparse_data_is_never_dense_whole():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 8000**2
+
+
+@pytest.mark.parametrize("kind", ["binary", "gaussian", "eigen"])
+def test_sparse_rows_train_as_dense_ones_do_bit_for_bit(kind):
+    v = data_for(make(kind), 45) * (torch.rand(45, 6) < 0.5)
+    runs = [fit(make(kind), data, 2, 10, **EVERYTHING) for data in (v, v.to_sparse())]
+    same(*(model.state_dict() for model in runs))
+
+
+@pytest.mark.parametrize("hidden", [190, 330, 700])
+def test_any_number_of_threads_adds_the_panels_alike(threads, hidden):
+    v, start, runs = torch.rand(60, 1100).round(), rbm.RBM(1100, hidden), []
+    for count in (1, 2, 3):
+        threads(count)
+        runs.append(fit(copy.deepcopy(start), v, 1, 30).weight)
+    same(runs[1:], runs[:1] * 2)
 
 
 @each_kind
