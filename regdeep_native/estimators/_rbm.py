@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from sklearn import neural_network
-from sklearn.utils import check_random_state
+from sklearn.utils import assert_all_finite, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from .. import rbm
@@ -127,12 +127,13 @@ class BernoulliRBM(Versioned, neural_network.BernoulliRBM):
     def _checked(self, X: Any, reset: bool) -> tuple[Any, bool]:
         """X, and whether it lies in [0, 1]."""
         self._validate_params()
-        X = validate_data(self, X, accept_sparse="csr", reset=reset)
+        X = validate_data(self, X, accept_sparse="csr", reset=reset, ensure_all_finite=False)
         if hasattr(X, "tocsr") or X.dtype.kind != "f" or not X.flags.carray or X.itemsize > 8:
             low, high = X.min(), X.max()
         else:  # in one pass, on all threads
             low, high = map(float, torch.aminmax(as_tensor("X", X)))
-        if low < 0 or high > 1:
+        if not (low >= 0 and high <= 1):
+            assert_all_finite(X, estimator_name=type(self).__name__, input_name="X")
             warnings.warn(
                 f"X should lie in [0, 1] for binary units, got values from {low:g} to {high:g}. "
                 "Divide 8-bit pixels by 255, or use MinMaxScaler.",

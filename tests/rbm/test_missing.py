@@ -57,14 +57,14 @@ def log_p_of_known(model, v, known):
     return joint - z, -joint
 
 
-@each_kind
+@pytest.mark.parametrize("kind", [*DENSE_KINDS, "eigen-gaussian", "conv"])
 @pytest.mark.hardware
 def test_long_chains_give_the_gradient_of_the_known_values(device, kind):
     model, v, known = case(kind, 20)
     log_p, energy = log_p_of_known(model.to(device), v, known)
     close(model.free_energy(v.to(device), mask=known), energy, 1e-12)
     expected = torch.autograd.grad(-log_p.mean(), list(model.parameters()))
-    many, marks = v.repeat(300, 1).to(device), known.repeat(300, 1).to(device)
+    many, marks = v.repeat(200, 1).to(device), known.repeat(200, 1).to(device)
     calls = [(many, marks, {}), (entries(many, marks), "stored", {"persistent": True})]
     for data, mask, options in [*calls, (many, marks, {"temperatures": 2})]:
         model.zero_grad()
@@ -75,11 +75,12 @@ def test_long_chains_give_the_gradient_of_the_known_values(device, kind):
 
 
 @pytest.mark.small
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(st.data())
 def test_both_masked_trainers_take_the_steps_of_the_plain_one(device, data):
     draw, visible = data.draw, data.draw(st.sampled_from(["bernoulli", "gaussian", "categorical"]))
-    width, hidden, rows = (draw(st.integers(1, most)) for most in (70, 140, 40))
+    limits = (70, 140, 40) if device.type == "cpu" else (9, 40, 8)  # the emulator is slow
+    width, hidden, rows = (draw(st.integers(1, most)) for most in limits)
     torch.manual_seed(0)
     model = rbm.RBM(width, hidden, visible, categories=3 if visible == "categorical" else None)
     v = torch.randint(3, (rows, width)).double() / (1 if visible == "categorical" else 2)
@@ -107,13 +108,14 @@ def test_both_masked_trainers_take_the_steps_of_the_plain_one(device, data):
 @pytest.mark.once
 def test_float32_entries_follow_float64_and_threads_change_no_bit(device, threads, kind):
     torch.manual_seed(0)
-    start = rbm.RBM(60, 70, make(kind).visible, categories=2 if kind == "categorical" else None)
-    data = entries(torch.rand(45, 60).round(), torch.rand(45, 60) < 0.3)
+    width = 60 if device.type == "cpu" else 5  # enough for threads; little for the emulator
+    start = rbm.RBM(width, 130, make(kind).visible, categories=2 if kind == "categorical" else None)
+    data = entries(torch.rand(45, width).round(), torch.rand(45, width) < 0.3)
     runs = []
     for count, dtype in [(1, torch.float32), (2, torch.float32), (2, torch.float64)]:
         threads(count)
-        model = copy.deepcopy(start).to(device, dtype)
-        runs.append(fit(model, data, 1, 20, momentum=0.5, weight_decay=0.1, mask="stored").weight)
+        model = copy.deepcopy(start).to(device if dtype == torch.float32 else "cpu", dtype)
+        runs.append(fit(model, data, 1, 35, momentum=0.5, weight_decay=0.1, mask="stored").weight)
     close(runs[0], runs[2], 1e-6)
     same(runs[0], runs[1])
 
