@@ -18,7 +18,7 @@ from . import _fit, _update
 from ._batches import batches_of, row_weights
 from ._inference import Machine
 from ._options import Options
-from ._run import VALIDATION_METRICS, Run, padded
+from ._run import VALIDATION_METRICS, Run, padded, undone_on_failure
 from ._source import Form, Source, suits_any_rows
 from ._state import TrainingState, kind_in
 
@@ -83,8 +83,15 @@ class Trainable(Machine):
                     f"and this model {tuple(own.shape)}. regdeep_native.load needs no sizes."
                 )
 
+    def load_state_dict(self, state_dict: Any, strict: bool = True, assign: bool = False) -> Any:
+        with undone_on_failure(self):
+            return super().load_state_dict(state_dict, strict, assign)
+
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kw: Any) -> None:
         self._check_state_dict(state_dict, prefix)
+        trained = any(key.startswith(prefix + "state.") for key in state_dict)
+        if not trained and any(prefix + name in state_dict for name in self._parameters):
+            self.state.clear()  # which belongs to the old weights
         super()._load_from_state_dict(state_dict, prefix, *args, **kw)
 
     @property

@@ -46,10 +46,6 @@ class _Convolutional(Trainable):
             super().forward(v, mask=mask).unflatten(1, (self.n_filters, *self._network().map_size))
         )
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self._shape
-
     def extra_repr(self) -> str:
         return (
             f"shape={self._shape}, n_filters={self.n_filters}, kernel_size={self.kernel_size}, "

@@ -100,6 +100,10 @@ class DBN(nn.Module):
     def _machines(self) -> list[Any]:
         return list(self.layers)
 
+    def load_state_dict(self, state_dict: Any, strict: bool = True, assign: bool = False) -> Any:
+        with undone_on_failure(*self._machines()):
+            return super().load_state_dict(state_dict, strict, assign)
+
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kw: Any) -> None:
         # Before any layer loads, so that a refusal changes none.
         for number, layer in enumerate(self._machines()):

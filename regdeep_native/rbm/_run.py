@@ -25,15 +25,21 @@ Callback = Callable[[Any, int], Any]
 @contextlib.contextmanager
 def undone_on_failure(*models: Any) -> Iterator[None]:
     """Puts the models back as they were on any exception but divergence, which has its own rule."""
-    saved = [([p.detach().clone() for p in m._own()], m.state.buffers_now()) for m in models]
+    modules = [module for model in models for module in (model, model.state)]
+    tensors = [(module, dict(module._parameters), dict(module._buffers)) for module in modules]
+    # Training replaces the tensors of a state, and changes only the model's own.
+    own = [t for m in models for t in (*m._parameters.values(), *m._buffers.values())]
+    own = [tensor for tensor in own if tensor is not None]
+    values = [tensor.detach().clone() for tensor in own]
     try:
         yield
     except BaseException as error:
         if not isinstance(error, Diverged):
-            for model, (values, buffers) in zip(models, saved, strict=True):
-                for parameter, value in zip(model._own(), values, strict=True):
-                    parameter.detach().copy_(value)
-                model.state.keep(buffers)
+            for module, parameters, buffers in tensors:
+                module._parameters.update(parameters)
+                module._buffers.update(buffers)
+            for tensor, value in zip(own, values, strict=True):
+                tensor.detach().copy_(value)
         raise
 
 

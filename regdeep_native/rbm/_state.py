@@ -48,7 +48,6 @@ class TrainingState(Stored):
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kw: Any) -> None:
         if not any(key.startswith(prefix) for key in state_dict):  # weights alone
-            self.clear()
             return
         state_dict = dict(state_dict)
         if int(state_dict.get(prefix + "format", 0)) == 1:

@@ -234,6 +234,16 @@ def test_the_state_dict_of_another_model_is_refused_whole(theirs, ours, strict):
     same(model.state_dict(), before)
 
 
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_state_dict_with_other_keys_changes_nothing(assign):
+    stack = fit(rbm.DBN(4, 3, 2), torch.rand(5, 4), 1, momentum=0.5)
+    before = state_of(stack)
+    for model, other in [(stack, rbm.DBN(4, 3)), (stack, rbm.RBM(4, 3)), (stack.layers[0], stack)]:
+        with pytest.raises(RuntimeError, match="Missing key"):
+            model.load_state_dict(other.state_dict(), assign=assign)
+        same(stack.state_dict(), before)
+
+
 def test_weights_alone_go_into_another_kind():
     model, theirs = make("gaussian"), make("binary", 0.1)
     model.load_state_dict(dict(theirs.named_parameters()))
