@@ -175,6 +175,7 @@ def gibbs_chain(
     key: Tensor,
     first_step: int,
     steps: int,
+    first_chain: int,
     hidden: Tensor,
     first_probability: Tensor | None,
     last_probability: Tensor | None,
@@ -206,7 +207,6 @@ def train_rbm(
     hidden_bias: Tensor,
     key: Tensor,
     steps: int,
-    index: Tensor | None,
     family: Family,
     categories: int,
     basis: Tensor | None,
@@ -216,7 +216,7 @@ def train_rbm(
     weight_lr: float,
     visible_lr: float,
     hidden_lr: float,
-    **settings_and_memory: float | Tensor,
+    **rows_settings_and_memory: float | Tensor | None,
 ) -> None: ...
 def divergence(
     backend: _Backend,
@@ -233,8 +233,8 @@ def divergence(
     steps: int,
     start: Tensor | None,
     end: Tensor,
-    data_fault: _Fault,
-    start_fault: _Fault,
+    data_fault: _Fault | None,
+    start_fault: _Fault | None,
 ) -> None: ...
 def sparse_code(
     backend: _Backend,

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from . import crf, dictionary, multiscale, ops, optim, rbm, reference, stagewise
 from ._kernels import show_config, synchronize
+from ._saving import load, save
 from ._utils.moved import keep_old_names as _keep_old_names
 
 if TYPE_CHECKING:
@@ -16,11 +17,13 @@ __version__ = "0.1.0"
 __all__ = [
     "crf",
     "dictionary",
+    "load",
     "multiscale",
     "ops",
     "optim",
     "rbm",
     "reference",
+    "save",
     "show_config",
     "stagewise",
     "synchronize",

@@ -82,8 +82,10 @@ def render() -> str:
         "plain-PyTorch twin of every op, and of `SGD` and `AdamW`. Defaults are in the signatures.",
         " · ".join(f"[{name}](#{name})" for name in PACKAGES),
     ]
-    for function in (regdeep_native.show_config, regdeep_native.synchronize):
-        parts += [f"### regdeep_native.{function.__name__}", _markdown(function)]
+    for name in ("save", "load", "show_config", "synchronize"):
+        function = getattr(regdeep_native, name)
+        call = f"```text\n{name}{_signature(function)}\n```"
+        parts += [f"### regdeep_native.{name}", call, _markdown(function)]
     seen: set[Any] = set()
     for name in PACKAGES:
         package = importlib.import_module(f"regdeep_native.{name}")

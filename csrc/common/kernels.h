@@ -30,6 +30,7 @@ struct Interrupted {};
   X(void, gibbs_chain, GibbsChain)               \
   X(void, gibbs_draw, GibbsDraw)                 \
   X(void, train_rbm, RbmTraining)                \
+  X(void, divergence, Divergence)                \
   X(void, sparse_code, SparseCode)               \
   X(void, optimizer_step, OptimizerStep)
 
@@ -40,8 +41,7 @@ struct Interrupted {};
 #define REGDEEP_CUDA_KERNELS(X)        \
   X(void, screen, Screen)              \
   X(void, lattice_link, LatticeLink)   \
-  X(void, split_weights, SplitWeights) \
-  X(void, divergence, Divergence)
+  X(void, split_weights, SplitWeights)
 
 #define REGDEEP_DECLARE(Result, name, Args) Result name(const Args&, const Context&);
 #define REGDEEP_ADDRESS(Result, name, Args) &name,

@@ -154,6 +154,15 @@ def test_each_rank_resumes_its_rbm_exactly(world):
     same(fit(again).state_dict(), fit(model).state_dict())
 
 
+def test_ranks_with_masks_and_validation_stop_together(world):
+    model, data = rbm.RBM(12, 6, "gaussian").double(), mine(bars(), 0)
+    data = data.where(torch.rand(data.shape) < 0.7, torch.nan)
+    options = {"mask": "finite", "validation": data, "group": world, "progress": False}
+    model.fit(data, 9, 50, 0.01, callback=lambda _, n: n == 2 and dist.get_rank() == 0, **options)
+    assert len(model.history["validation_error"]) == 2
+    same(*of_both([model.weight, model.state.validation]))
+
+
 def clusters():
     labels = torch.arange(300) // 100  # sorted, so each rank lacks a class
     return F.normalize(torch.rand(3, 10)[labels] ** 3 + 0.2 * torch.rand(300, 10)).double(), labels

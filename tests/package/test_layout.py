@@ -18,7 +18,7 @@ from ..helpers import ROOT, run_python
 SOURCE = Path(regdeep_native.__file__).parent
 METHODS = {"optim", "rbm", "multiscale", "crf", "stagewise", "dictionary"}
 LEVELS = [{"_utils", "_C"}, {"_args"}, {"_kernels", "reference"}, {"ops"}, METHODS]
-LEVELS += [{"estimators", "plot"}]
+LEVELS += [{"estimators", "plot", "_saving"}]
 LEVEL = {name: level for level, names in enumerate(LEVELS) for name in names}
 PACKAGES = sorted(LEVEL.keys() - {"_C"})
 
@@ -47,7 +47,7 @@ def test_imports(package):
     assert not [edge for edge in edges if edge[::-1] in edges]
     assert {path.name for path in SOURCE.glob("*.py")} == {"__init__.py"}
     assert (
-        package in ("_utils", "_args", "reference")
+        package in ("_utils", "_args", "_saving", "reference")
         or (ROOT / "tests" / package.lstrip("_")).is_dir()
     )
 
