@@ -78,7 +78,7 @@ def rows(machine: Machine) -> dict[str, Callable[[], Case]]:
         [(m.shrunk(4096),)] * 500,
     )
     return {
-        "sgd-500": lambda: step(m, "SGD", small, 2),
+        "sgd-500": lambda: step(m, "SGD", small, 2 if on_gpu else 3),
         "sgd-cnn": lambda: step(
             m, "SGD", [(m.shrunk(n), *rest) for n, *rest in THESIS_CNN], None if on_gpu else 1.5
         ),

@@ -40,10 +40,10 @@ struct StepTensor {
   uint32_t group : 24;
   DType dtype : 8;
   void* param;
-  const void* grad;  // null: the parameter only decays
-  int64_t* step;     // how many gradients the state has seen
-  void* first;       // the momentum or first moment; without a gradient, the anchor
-  float* residual;   // what rounding to a 16-bit parameter has lost
+  void* grad;       // null: the parameter only decays
+  float* step;      // how many gradients the state has seen, counted as torch does
+  void* first;      // the momentum or first moment; without a gradient, the anchor
+  float* residual;  // what rounding to a 16-bit parameter has lost
   // AdamW alone reads these two, so they come last and other rules do not send them to a GPU.
   void *second, *peak;
 };
@@ -56,6 +56,7 @@ struct OptimizerStep {
   int64_t chunk_size, chunk_count;
   int64_t* clock;  // updates applied so far, then a counter of finished CUDA blocks
   bool advance;    // false when a later call finishes this update
+  bool unscales;   // whether the gradients are left divided by grad_scale
   Scalar grad_scale, found_inf;
   Fault lr_fault;   // CUDA, if an lr is in the device's memory: a bad one stops the step
   void* workspace;  // CUDA: room for the groups and the tensors, beyond kLongWords

@@ -51,7 +51,8 @@ class StateFinder {
 
 class TableBuilder {
  public:
-  TableBuilder(Rule rule, const Tensor& clock) : rule_(rule), clock_(clock) {}
+  TableBuilder(Rule rule, const Tensor& clock, bool unscales)
+      : rule_(rule), clock_(clock), unscales_(unscales) {}
 
   std::vector<StepGroup> groups;
   std::vector<StepTensor> tensors;
@@ -133,7 +134,7 @@ class TableBuilder {
     groups.push_back(g);
   }
 
-  // Threads would race on parameters that share memory.
+  // Threads would race on memory that two of the written tensors share.
   void refuse_overlap() {
     std::sort(extents_.begin(), extents_.end());
     for (size_t i = 1; i < extents_.size(); ++i) {
@@ -214,13 +215,17 @@ class TableBuilder {
       if (rule_ == Rule::kAdamW && amsgrad) t.peak = like(p, m.peak, math);
       if (t.first) {
         const Tensor step = read(m.step);
-        if (step.dtype != DType::kInt64 || step.numel() != 1) throw Misfit();
-        t.step = step.as<int64_t>();
+        if (step.dtype != DType::kFloat32 || step.numel() != 1) throw Misfit();
+        t.step = step.as<float>();
       }
     }
-    written.push_back(m.param);
-    const auto start = reinterpret_cast<std::uintptr_t>(p.data);
-    extents_.emplace_back(start, start + t.size * element_bytes(dtype));
+    const auto writes = [&](py::handle tensor, const void* data) {
+      written.push_back(tensor);
+      const auto start = reinterpret_cast<std::uintptr_t>(data);
+      extents_.emplace_back(start, start + size * element_bytes(dtype));
+    };
+    writes(m.param, t.param);
+    if (unscales_ && t.grad) writes(gradients_.emplace_back(m.param.attr("grad")), t.grad);
   }
 
   struct Keys {
@@ -235,7 +240,9 @@ class TableBuilder {
 
   const Rule rule_;
   const Tensor clock_;
+  const bool unscales_;
   const Keys keys_;
+  std::vector<py::object> gradients_;
   StateFinder finder_;
   std::vector<std::pair<std::uintptr_t, std::uintptr_t>> extents_;
 };
@@ -248,7 +255,10 @@ void optimizer_step(Call& call) {
   if (!clock.read(call["clock"]) || clock.dtype != DType::kInt64 || clock.ndim != 1 ||
       clock.size[0] != 2 || clock.stride[0] != 1)
     return;
-  TableBuilder table(step.rule, clock);
+  step.advance = call.flag("advance");
+  // The call that finishes an update has the parameters' own gradients, and not copies.
+  step.unscales = step.advance && !call["grad_scale"].is_none();
+  TableBuilder table(step.rule, clock, step.unscales);
   try {
     for (py::handle group : call["groups"]) table.add_group(Fields(group));
     table.refuse_overlap();
@@ -262,7 +272,6 @@ void optimizer_step(Call& call) {
   step.group_count = table.groups.size();
   step.tensor_count = table.tensors.size();
   step.clock = clock.as<int64_t>();
-  step.advance = call.flag("advance");
   step.lr_fault = call.fault("lr_fault");
   if (call.on_gpu() && table_words(step) > kLongWords) {
     step.workspace = call.workspace("clock", table_words(step));

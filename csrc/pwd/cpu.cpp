@@ -24,7 +24,7 @@ __attribute__((noinline)) void update_span(const Update update, const StepTensor
                                            const StepTensor& next, Span span) {
   using T = typename Update::T;
   auto* const param = static_cast<typename Update::Stored*>(t.param);
-  const auto* const grad = static_cast<const typename Update::Stored*>(t.grad);
+  auto* const grad = static_cast<typename Update::Stored*>(t.grad);
   T *const first = static_cast<T*>(t.first), *const second = static_cast<T*>(t.second);
   T* const peak = static_cast<T*>(t.peak);
   float* const residual = t.residual;
@@ -46,13 +46,17 @@ __attribute__((noinline)) void update_span(const Update update, const StepTensor
   for (int64_t i = begin; i < span.end; ++i) {
     update(i, param, grad, first, second, peak, residual);
   }
+  if (!update.unscales) return;
+  for (int64_t i = span.begin; i < span.end; ++i) update.unscale(grad[i]);
 }
 
 template <Rule kRule>
 void update_chunks(const OptimizerStep& step, int64_t chunk, int64_t end) {
   const auto tensor_at = [&](int64_t i) -> const StepTensor& { return step.tensors[i]; };
   while (chunk < end) {
-    const Span span = find_span(step, tensor_at, chunk, end);
+    // Gradients are unscaled after each span, so a short one finds them in the cache.
+    const Span span =
+        find_span(step, tensor_at, chunk, step.unscales ? lesser(end, chunk + 4) : end);
     const StepTensor& t = step.tensors[span.tensor];
     const StepTensor& next = step.tensors[lesser(span.tensor + 1, step.tensor_count - 1)];
     visit_update<kRule>(step, step.groups[t.group], t,

@@ -30,8 +30,7 @@ __device__ __forceinline__ void update_span(const Update& update, const StepTens
   constexpr int kCount = 16 / sizeof(Stored);
   // In registers: after a store, the record in memory would have to be read again.
   const struct {
-    const void* grad;
-    void *param, *first;
+    void *grad, *param, *first;
     float* residual;
   } t = {record.grad, record.param, record.first, record.residual};
   void* const second = Update::kAdam ? record.second : nullptr;
@@ -61,11 +60,17 @@ __device__ __forceinline__ void update_span(const Update& update, const StepTens
     if constexpr (Update::kAdam) v.store(second, i);
     if constexpr (Update::kPeak) top.store(peak, i);
     if constexpr (Update::kResidual) r.store(t.residual, i);
+    if (update.unscales) {
+#pragma unroll
+      for (int k = 0; k < kCount; ++k) update.unscale(g.at[k]);
+      g.store(t.grad, i);
+    }
   }
 #pragma unroll 1
   for (int64_t i = packed_end + threadIdx.x; i < span.end; i += kThreads) {
     update(i, static_cast<Stored*>(t.param), static_cast<const Stored*>(t.grad),
            static_cast<T*>(t.first), static_cast<T*>(second), static_cast<T*>(peak), t.residual);
+    if (update.unscales) update.unscale(static_cast<Stored*>(t.grad)[i]);
   }
 }
 

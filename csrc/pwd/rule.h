@@ -9,6 +9,11 @@ namespace regdeep {
 
 enum class Mode { kShrink, kAnchor, kSgd, kMomentum, kAdam, kAmsgrad };
 
+template <class Stored>
+REGDEEP_INLINE bool rounds_to(float value, Stored stored) {
+  return Stored(value).bits == stored.bits;
+}
+
 template <class StoredType, Mode kMode>
 struct Update {
   using Stored = StoredType;
@@ -21,7 +26,7 @@ struct Update {
   static constexpr bool kResidual = sizeof(Stored) == 2;
 
   T scale, lr, weight_decay, momentum, gain, beta, beta2, gain2, eps, unbias;
-  bool nesterov;
+  bool nesterov, unscales;
 
   REGDEEP_INLINE Update(const OptimizerStep& step, const StepGroup& g, const StepTensor& t,
                         bool decays)
@@ -35,17 +40,18 @@ struct Update {
         gain2(1 - g.beta2),
         eps(g.eps),
         unbias(1),
-        nesterov(g.nesterov) {
+        nesterov(g.nesterov),
+        unscales(kGrad && step.unscales),
+        unscale_(1 / T(step.grad_scale.get())) {
     if constexpr (kAdam) {
       // 1 - b^n as -expm1(n log b), which keeps its digits in float.
-      const T n = T(*t.step + 1);
+      const T n = T(*t.step) + 1;
       weight_decay *= lr;
       lr /= -std::expm1(n * T(g.log_momentum));
       unbias = 1 / std::sqrt(-std::expm1(n * T(g.log_beta2)));
     } else if constexpr (kMode == Mode::kMomentum) {
       // As in torch, the buffer starts as the first gradient, undamped.
-      if (*t.step == 0) momentum = 0, gain = 1;
-      look_ahead_ = T(g.momentum);
+      if (*t.step == 0) gain = 1;
     }
   }
 
@@ -53,33 +59,43 @@ struct Update {
   REGDEEP_INLINE void operator()(int64_t i, Stored* param, const Stored* grad, T* first, T* second,
                                  T* peak, float* residual) const {
     T w = T(param[i]);
-    if constexpr (kResidual) w += residual[i];
+    if constexpr (kResidual) {
+      // A residual that we left rounds away. Any other belongs to a weight that was overwritten.
+      const T exact = w + residual[i];
+      w = rounds_to(exact, param[i]) ? exact : w;
+    }
+    // An infinite weight, as in a mask, is not decayed: that would take inf - inf or 0 * inf.
+    const bool infinite = std::fabs(w) == T(INFINITY);
+    const T decayed = infinite ? T(0) : w;
     if constexpr (kAdam) {
       const T g = T(grad[i]) * scale;
       const T mean = first[i] = momentum * first[i] + gain * g;
       T square = second[i] = beta2 * second[i] + gain2 * g * g;
       if constexpr (kPeak) square = peak[i] = greater(square, peak[i]);
-      w -= weight_decay * w + lr * mean / (std::sqrt(square) * unbias + eps);
+      w -= weight_decay * decayed + lr * mean / (std::sqrt(square) * unbias + eps);
     } else if constexpr (kGrad) {
-      T g = T(grad[i]) * scale + weight_decay * w;
+      T g = T(grad[i]) * scale + weight_decay * decayed;
       if constexpr (kMode == Mode::kMomentum) {
         const T buffer = first[i] = momentum * first[i] + gain * g;
-        g = nesterov ? g + look_ahead_ * buffer : buffer;
+        g = nesterov ? g + momentum * buffer : buffer;
       }
       w -= lr * g;
     }
     // Equation 5.7: the decay follows the update, and does not depend on the learning rate.
     if constexpr (kMode == Mode::kAnchor) {
-      w = first[i] + beta * (w - first[i]);
+      const T anchor = first[i];
+      w = infinite ? w : anchor + beta * (w - anchor);
     } else {
-      w *= beta;
+      w *= infinite ? T(1) : beta;
     }
     const Stored rounded = param[i] = Stored(w);
     if constexpr (kResidual) residual[i] = w - T(rounded);
   }
 
+  REGDEEP_INLINE void unscale(Stored& grad) const { grad = Stored(T(grad) * unscale_); }
+
  private:
-  T look_ahead_ = 0;
+  T unscale_;
 };
 
 // Calls visit(update) with the Update that a tensor needs in this step, if it needs one. kRule only

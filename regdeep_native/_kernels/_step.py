@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .. import _C
-from .._utils.checks import FLOATS, math_dtype
+from .._utils.checks import FLOATS, as_tensor, math_dtype
 from . import _backend, _faults
 from ._backend import Rule
 
@@ -113,6 +113,7 @@ def conform(tensor: Tensor, param: Tensor, dtype: torch.dtype) -> Tensor:
     if (
         (own.layout, own.dtype, own.device) == (torch.strided, dtype, wanted.device)
         and getattr(tensor, "placements", None) == getattr(param, "placements", None)
+        and own.shape == wanted.shape
         and own.stride() == torch.empty_like(wanted, device="meta").stride()
         and own.data_ptr() % own.element_size() == 0
     ):
@@ -122,24 +123,37 @@ def conform(tensor: Tensor, param: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def conform_state(state: State, param: Tensor, keys: Sequence[str]) -> None:
-    """Gives `state` each of `keys`, as zeros if it is missing, in the kernel's form."""
-    dtype = math_dtype(param.dtype)
+    """Gives `state` each of `keys`, as zeros if it is missing, in the kernel's form.
+
+    State that holds nothing yet follows a parameter to a new shape, since torch would only make it
+    at the first step.
+    """
+    dtype, new = math_dtype(param.dtype), {}
+    if "step" in keys:
+        step = state.get("step")
+        if "momentum_buffer" in keys and (step is None or state.get("momentum_buffer") is None):
+            step = int(state.get("momentum_buffer") is not None)  # torch's SGD keeps no count
+        if step is None:
+            new["step"] = torch.zeros((), dtype=torch.float32, device=param.device)
+        else:
+            step = torch.as_tensor(step).to(param.device, torch.float32)
+            new["step"] = step.reshape(()) if step.dim() else step
     for key in [*keys, "residual"] if dtype != param.dtype else keys:
-        value = state.get(key)
         if key == "step":
-            value = (
-                torch.zeros((), dtype=torch.int64, device=param.device) if value is None else value
-            )
-            state[key] = torch.as_tensor(value).to(param.device, torch.int64).reshape(())
-        elif value is None:
-            state[key] = torch.zeros_like(param, dtype=dtype)
-        elif value.shape != param.shape:
+            continue
+        value = state.get(key)
+        value = None if value is None else as_tensor(f"the optimizer's {key}", value)
+        if value is not None and value.shape == param.shape:
+            new[key] = conform(value, param, dtype)
+        elif value is None or key == "residual" or ("step" in new and not new["step"]):
+            new[key] = torch.zeros_like(param, dtype=dtype)
+        else:
             raise ValueError(
                 f"the optimizer's {key} has shape {tuple(value.shape)}, but its parameter has "
-                f"shape {tuple(param.shape)}."
+                f"shape {tuple(param.shape)}. To start it anew, delete that parameter's state."
             )
-        else:
-            state[key] = conform(value, param, dtype)
+    state.pop("residual", None)
+    state.update(new)
 
 
 def is_active(param: Tensor, grad: Tensor | None, settings: Settings) -> bool:
@@ -169,24 +183,18 @@ def general_step(
     It takes several devices, any strides, sparse gradients, DTensors, and parameters that share
     memory.
     """
-    if clock.dtype != torch.int64 or clock.shape != (2,) or clock.stride() != (1,):
-        raise ValueError(
-            f"a group's pwd_clock belongs to the optimizer, and was replaced by {clock}."
-        )
     by_device: defaultdict[torch.device, list[_Item]] = defaultdict(list)
-    sharded, counters = [], [clock[0]]
+    sharded, counters, grads = [], [clock[0]], {}
     for group in groups:
         for param, grad, state in group.members():
             if not is_active(param, grad, group.settings) or param.numel() == 0:
                 continue
-            if grad is not None and grad.shape != param.shape:
-                raise ValueError(
-                    f"a gradient has shape {tuple(grad.shape)}, but its parameter has shape "
-                    f"{tuple(param.shape)}."
-                )
+            if grad is not None:
+                _check_grad(grad, param)
+                grads[id(grad)] = local(grad)
             if local(param) is not param:
                 sharded.append(param)
-                grad = None if grad is None else local(conform(grad, param, param.dtype))
+                grad = None if grad is None else local(conform(grad, param, grad.dtype))
                 param, state = local(param), {key: local(v) for key, v in (state or {}).items()}
                 if param.numel() == 0:
                     # A checkpoint may take the count from any rank, so all must agree on it.
@@ -202,7 +210,21 @@ def general_step(
             _run_wave(rule, wave, clock.to(device), *scalars)
     for counter in counters:
         counter += 1 if found_inf is None else found_inf.to(counter.device).reshape(()) == 0
+    if grad_scale is not None:
+        divisor = grad_scale if found_inf is None else torch.where(found_inf == 0, grad_scale, 1)
+        for grad in grads.values():
+            grad /= divisor.to(grad.device).reshape(())
     torch.autograd.graph.increment_version(sharded)
+
+
+def _check_grad(grad: Tensor, param: Tensor) -> None:
+    """As in torch, a gradient may broadcast to its parameter."""
+    sizes = zip(reversed(grad.shape), reversed(param.shape), strict=False)
+    if grad.dim() > param.dim() or any(size not in (1, full) for size, full in sizes):
+        raise ValueError(
+            f"a gradient has shape {tuple(grad.shape)}, but its parameter has shape "
+            f"{tuple(param.shape)}."
+        )
 
 
 def _waves(items: list[_Item]) -> list[list[_Item]]:
@@ -241,11 +263,20 @@ def _run_wave(
             settings = settings._replace(lr=settings.lr.to(param.device, torch.float64))
         elif isinstance(settings.lr, Tensor):
             settings = settings._replace(lr=float(settings.lr))
-        grad = None if grad is None else conform(grad, param, param.dtype)
         dense = conform(param, param, param.dtype)
+        if state and grad is not None and param.element_size() == 2 and grad.dtype != param.dtype:
+            # Rounding the gradient to the parameter's dtype would lose its digits or its range.
+            exact = state["residual"] + dense
+            dense = conform(
+                torch.where(exact.to(param.dtype) == dense, exact, dense), param, exact.dtype
+            )
+        grad = None if grad is None else conform(grad, param, dense.dtype)
         groups.append(Group([dense], [grad], [state], settings._replace(decays_frozen=True)))
     if not try_step(rule, groups, clock, grad_scale, found_inf, advance=False):
         raise RuntimeError("the optimizer's state does not fit its parameters.")
     for item, group in zip(wave, groups, strict=True):
-        if group.params[0] is not item.param:
-            item.param.copy_(group.params[0])
+        (dense,) = group.params
+        if dense is not item.param:
+            item.param.copy_(dense)
+        if item.state and dense.dtype != item.param.dtype:
+            torch.sub(dense, item.param, out=item.state["residual"])

@@ -4,8 +4,8 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from .. import _kernels
-from .._utils.checks import number
-from ._native import NativeOptimizer, ParamGroup, decay_settings, learning_rate
+from ._native import NativeOptimizer
+from ._options import ParamGroup, decay_settings, learning_rate, real
 
 
 class AdamW(NativeOptimizer):
@@ -59,10 +59,10 @@ class AdamW(NativeOptimizer):
         super().__init__(params, defaults)
 
     def _settings(self, group: ParamGroup) -> _kernels.Settings:
-        betas = [number("each of betas", beta, 0.0, 1.0) for beta in group["betas"]]
+        betas = [real("each of betas", beta, 0.0, 1.0) for beta in group["betas"]]
         if len(betas) != 2 or 1 in betas:
             raise ValueError(f"betas must be two numbers in [0, 1), got {group['betas']}.")
-        weight_decay = number("weight_decay", group["weight_decay"])
+        weight_decay = real("weight_decay", group["weight_decay"])
         if weight_decay and not group.get("decoupled_weight_decay", True):
             raise ValueError(
                 "the group has Adam's coupled weight_decay, which AdamW cannot continue."
@@ -73,7 +73,7 @@ class AdamW(NativeOptimizer):
             betas[0],
             1 - betas[0],
             betas[1],
-            number("eps", group["eps"]),
+            real("eps", group["eps"]),
             False,
             bool(group["maximize"]),
             bool(group["amsgrad"]),
@@ -82,3 +82,7 @@ class AdamW(NativeOptimizer):
 
     def _state_keys(self, settings: _kernels.Settings) -> list[str]:
         return ["step", "exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * settings.amsgrad
+
+    def _is_own_kind(self, group: ParamGroup, states: list[_kernels.State]) -> bool:
+        moments = {"exp_avg", "exp_avg_sq"}
+        return "betas" in group and all(moments <= s.keys() for s in states if self._has_started(s))

@@ -1,5 +1,7 @@
-"""What SGD and AdamW share: the decay clock, eager state, checkpoints and the native call."""
+"""What SGD and AdamW share: their state, its checkpoints, and the native call."""
 
+import contextlib
+import copy
 import functools
 import warnings
 from collections.abc import Callable
@@ -15,46 +17,19 @@ from torch.optim.optimizer import (
 )
 
 from .. import _kernels
-from .._utils.checks import integer, number
-from .._utils.stored import FORMAT, check_format
-
-ParamGroup = dict[str, Any]
-
-
-def decay_settings(
-    group: ParamGroup, beta: str = "pwd_beta", period: str = "pwd_period"
-) -> tuple[float, int, bool]:
-    """A group's checked beta and period, and whether its frozen parameters decay."""
-    hint = f"To turn periodic decay off, pass {beta}=1."
-    return (
-        number(beta, group[beta], 0.0, 1.0),
-        integer(period, group[period], 1, hint=hint),
-        bool(group.get("pwd_frozen")),
-    )
+from .._utils.stored import FORMAT
+from ._clocked import Clocked, check_groups, has_memory
+from ._options import ParamGroup, make_plain
+from ._statistics import STATISTICS, scale_statistics
 
 
-def learning_rate(group: ParamGroup) -> float | Tensor:
-    lr = group["lr"]
-    if isinstance(lr, Tensor):
-        if lr.numel() != 1:
-            raise ValueError(f"lr as a tensor must hold one value, got shape {tuple(lr.shape)}.")
-        if not lr.is_cpu:
-            return lr
-    return number("lr", lr)
-
-
-def check_groups(groups: list[ParamGroup]) -> None:
-    for group in groups:
-        check_format("the state dict", group.get("regdeep_format", FORMAT))
-
-
-class NativeOptimizer(Optimizer):
+class NativeOptimizer(Clocked):
     """The base of SGD and AdamW.
 
-    The count of updates is one tensor that every group holds as "pwd_clock", so that it is in each
-    checkpoint and on the parameters' device.
+    State is made at once, so that torch's distributed checkpoint finds all of it.
     """
 
+    _clock = "pwd_clock"
     _rule: _kernels.Rule
 
     def __init__(self, params: ParamsT, defaults: ParamGroup) -> None:
@@ -62,6 +37,7 @@ class NativeOptimizer(Optimizer):
             raise ValueError(
                 "differentiable=True needs a torch.optim optimizer: this step is native."
             )
+        make_plain(defaults, defaults)
         super().__init__(params, defaults)
 
     def _settings(self, group: ParamGroup) -> _kernels.Settings:
@@ -71,15 +47,25 @@ class NativeOptimizer(Optimizer):
     def _state_keys(self, settings: _kernels.Settings) -> list[str]:
         raise NotImplementedError
 
+    def _is_own_kind(self, group: ParamGroup, states: list[_kernels.State]) -> bool:
+        """Whether a checkpoint's group and its parameters' state are those of this rule."""
+        raise NotImplementedError
+
+    def _is_lazy(self, groups: list[ParamGroup]) -> bool:
+        """Whether state must wait for its first gradient, as in torch."""
+        return False
+
+    def _has_started(self, state: _kernels.State) -> bool:
+        return bool(state.get("step", 0))
+
+    @property
+    def _options(self) -> ParamGroup:  # type: ignore[override]
+        return self.defaults
+
     @property
     def _step_supports_amp_scaling(self) -> bool:
         # Only on request, as in torch: Lightning refuses to clip gradients for such an optimizer.
         return bool(self.defaults["fused"])
-
-    @property
-    def pwd_step(self) -> int:
-        """The number of updates applied so far. On a GPU, reading it waits for the GPU."""
-        return int(self.param_groups[0]["pwd_clock"][0])
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group. It joins the clock of the whole run.
@@ -87,11 +73,13 @@ class NativeOptimizer(Optimizer):
         Args:
             param_group: A dict of "params" and any options, as in torch.
         """
+        clock = self._synced() if "_updates" in vars(self) else None
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "optimizer contains a parameter group with duplicate")
             super().add_param_group(param_group)
         group = self.param_groups.pop()
-        settings = self._settings(group)
+        make_plain(group, self.defaults)
+        self._settings(group)
         # A tied parameter that is listed twice is updated once.
         firsts = sorted(
             {param: i for i, param in reversed(list(enumerate(group["params"])))}.values()
@@ -99,40 +87,53 @@ class NativeOptimizer(Optimizer):
         for key in ("params", "param_names"):
             if key in group:
                 group[key] = [group[key][i] for i in firsts]
-        # State is made now: torch's distributed checkpoint takes a dummy step if it finds none.
-        trained = [
-            p
-            for p in group["params"]
-            if p.requires_grad and not p.is_meta and not torch.nn.parameter.is_lazy(p)
-        ]
+        trained = [p for p in group["params"] if p.requires_grad and has_memory(p)]
         for param in trained:
             _kernels.check_param(param)
-        for param in trained:
-            _kernels.conform_state(self.state[param], param, self._state_keys(settings))
-        clock = self.param_groups[0]["pwd_clock"] if self.param_groups else None
+        if self._is_lazy([*self.param_groups, group]):
+            for param in [p for other in self.param_groups for p in other["params"]]:
+                if not self._has_started(self.state.get(param, {})):
+                    self.state.pop(param, None)
+        else:
+            self._make_state(group)
         if clock is None:
-            clock = _kernels.new_clock(trained[0].device if trained else torch.device("cpu"))
+            clock = self._updates = _kernels.new_clock(
+                trained[0].device if trained else torch.device("cpu")
+            )
         group.update(pwd_clock=clock, regdeep_format=FORMAT)
         self.param_groups.append(group)
 
+    def _make_state(self, group: ParamGroup) -> None:
+        """Gives state to the trained parameters that have none of their shape."""
+        keys = self._state_keys(self._settings(group))
+        for param in group["params"]:
+            if param.requires_grad and has_memory(param):
+                state = self.state[param]
+                shapes = [getattr(state.get(key), "shape", None) for key in keys[1:]]
+                if not state or any(shape != param.shape for shape in shapes):
+                    # State that has started is the step's to refuse.
+                    with contextlib.suppress(ValueError):
+                        _kernels.conform_state(state, param, keys)
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if "pwd_clock" in self.param_groups[0]:
-            self._set_clock(self.param_groups[0]["pwd_clock"])
+        self._updates = _kernels.new_clock(torch.device("cpu"))
+        self._adopt()
+        for values in self.state.values():  # release 2bfe8eb counted in int64, which torch refuses
+            if isinstance(values, dict) and isinstance(values.get("step"), Tensor):
+                values["step"] = values["step"].float()
 
-    def _set_clock(self, clock: Tensor) -> None:
-        for group in self.param_groups:
-            group["pwd_clock"] = clock
+    def _save(self) -> dict[str, Any]:
+        # A parameter may have left its group, or joined one, since the state was made.
+        members = {param for group in self.param_groups for param in group["params"]}
+        for param in [p for p in self.state if isinstance(p, Tensor) and p not in members]:
+            del self.state[param]
+        for group in [] if self._is_lazy(self.param_groups) else self.param_groups:
+            self._make_state(group)
+        return Optimizer.state_dict(self)
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load a state dict of this class, or of the torch.optim class of the same name.
-
-        Options that the state dict lacks, such as `pwd_beta` in torch's, keep their values.
-
-        Args:
-            state_dict: A result of `state_dict()`. It is checked before anything changes.
-        """
-        loaded: dict[Tensor, _kernels.State] = {}
+    def _load(self, state_dict: dict[str, Any]) -> None:
+        loaded: dict[Any, Any] = {}
 
         # As the last and the first hook, these see what the user's hooks made and leave them ours.
         def before(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
@@ -147,11 +148,9 @@ class NativeOptimizer(Optimizer):
             ),
         )
         with handles[0], handles[1]:
-            super().load_state_dict(state_dict)
+            Optimizer.load_state_dict(self, state_dict)
 
-    def _read_checkpoint(
-        self, saved: dict[str, Any], states: dict[Tensor, _kernels.State]
-    ) -> list[ParamGroup]:
+    def _read_checkpoint(self, saved: dict[str, Any], states: dict[Any, Any]) -> list[ParamGroup]:
         """Checks a state dict, fills `states` with copies of its state, and returns its groups."""
         check_groups(saved["param_groups"])
         sizes = [len(group["params"]) for group in self.param_groups]
@@ -161,37 +160,36 @@ class NativeOptimizer(Optimizer):
                 f"the state dict has groups of {saved_sizes} parameters, but the optimizer has "
                 f"{sizes}."
             )
-        groups, updates = [], 0
+        groups, rest, updates = [], dict(saved["state"]), 0
+        lazy = self._is_lazy(saved["param_groups"])
         for own, theirs in zip(self.param_groups, saved["param_groups"], strict=True):
-            if ("betas" in own) != ("betas" in theirs):
+            indices = list(dict.fromkeys(theirs["params"]))
+            copies = [_copied(rest.pop(index, {})) for index in indices]
+            if not self._is_own_kind(theirs, copies):
                 raise ValueError(
                     f"the state dict is not that of an {type(self).__name__} optimizer."
                 )
-            group = {
-                **own,
-                **theirs,
-                "params": list(dict.fromkeys(theirs["params"])),
-                "regdeep_format": FORMAT,
-            }
+            group = {**own, **theirs, "params": indices, STATISTICS: None}
+            make_plain(group, self.defaults)
             keys = self._state_keys(self._settings(group))
-            for param, index in zip(own["params"], group["params"], strict=True):
-                state = {
-                    key: value.detach().clone() if isinstance(value, Tensor) else value
-                    for key, value in saved["state"].get(index, {}).items()
-                    if value is not None
-                }
+            for param, state in zip(own["params"], copies, strict=True):
                 updates = max(updates, int(state.get("step", 0)))
-                if "momentum_buffer" in state:
-                    state.setdefault("step", 1)
-                if state or param.requires_grad:
-                    _kernels.conform_state(state, param, keys)
+                if lazy and self._has_started(state):
+                    state["step"] = max(1, int(state.get("step", 0)))
+                elif lazy:
+                    state = {key: value for key, value in state.items() if key == "residual"}
+                if has_memory(param) and (state or (param.requires_grad and not lazy)):
+                    _kernels.conform_state(
+                        state, param, [] if lazy and "step" not in state else keys
+                    )
+                if state:
                     states[param] = state
             groups.append(group)
-        if "pwd_clock" in saved["param_groups"][0]:
-            updates = int(saved["param_groups"][0]["pwd_clock"][0])
-        groups[0]["pwd_clock"] = _kernels.new_clock(
-            self.param_groups[0]["pwd_clock"].device, updates
-        )
+        states.update(rest)
+        if groups:
+            # torch's optimizers carry our clock along without moving it, but Adam counts its steps.
+            updates = max(updates, self._saved_updates(saved["param_groups"][0]))
+            groups[0]["pwd_clock"] = _kernels.new_clock(self._updates.device, updates)
         return groups
 
     @staticmethod
@@ -244,23 +242,39 @@ class NativeOptimizer(Optimizer):
         ]
 
     def _update(self) -> None:
-        groups, clock = self._groups(), self.param_groups[0]["pwd_clock"]
+        clock = self._synced()
+        groups = self._groups()
         scaler = self.__dict__.get("grad_scale"), self.__dict__.get("found_inf")
-        if _kernels.try_step(self._rule, groups, clock, *scaler):
-            return
-        # The model may have been moved, cast, unfrozen or given new storage since the last step.
-        devices = []
+        if not _kernels.try_step(self._rule, groups, clock, *scaler):
+            only_makes_state = self._only_makes_state()
+            self._conform(groups)
+            if only_makes_state:
+                return
+            _kernels.general_step(self._rule, groups, self._updates, *scaler)
+        for group in self.param_groups:
+            if STATISTICS in group:
+                scale_statistics(group, self._updates, scaler[1])
+
+    def _conform(self, groups: list[_kernels.Group]) -> None:
+        """The model may have been moved, cast, resized or unfrozen since the last step."""
+        devices, lazy = [], self._is_lazy(self.param_groups)
         for group in groups:
             for param, grad, _ in group.members():
                 if _kernels.is_active(param, grad, group.settings):
                     _kernels.check_param(param)
-                    _kernels.conform_state(
-                        self.state[param], param, self._state_keys(group.settings)
-                    )
+                    keys = [] if lazy and grad is None else self._state_keys(group.settings)
+                    _kernels.conform_state(self.state[param], param, keys)
                     devices.append(param.device)
-        if devices and clock.device not in devices:
-            self._set_clock(clock := clock.to(devices[0]))
-        _kernels.general_step(self._rule, groups, clock, *scaler)
+        if devices and self._updates.device not in devices:
+            self._set_clock(self._updates.to(devices[0]))
 
     # Unlike torch.compiler.disable, this does not import torch._dynamo, which takes seconds.
     _update_outside_graph = torch._disable_dynamo(_update)
+
+
+def _copied(state: _kernels.State) -> _kernels.State:
+    return {
+        key: value.detach().clone() if isinstance(value, Tensor) else copy.deepcopy(value)
+        for key, value in state.items()
+        if value is not None
+    }

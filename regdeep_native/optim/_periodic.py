@@ -1,15 +1,20 @@
 """Periodic regularizers for any optimizer."""
 
+import itertools
 import math
-from collections.abc import Iterable, Mapping
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from .. import _kernels
-from .._utils.checks import as_tensor, integer, math_dtype, number
-from ._native import ParamGroup, decay_settings
+from .._utils.checks import as_tensor, math_dtype
+from ._clocked import has_memory
+from ._options import ParamGroup, decay_settings, real, whole_period
+from ._statistics import STATISTICS, scale_statistics
 from ._wrapper import Wrapper
 
 
@@ -20,6 +25,8 @@ class _Decay(Wrapper):
     """
 
     _state: str
+    # The lists' entries with their parameters, so that they can follow when a group is changed.
+    _members: Sequence[tuple[Tensor, _kernels.State | None]] = ()
 
     def _new_state(self, param: Tensor) -> _kernels.State | None:
         raise NotImplementedError
@@ -27,23 +34,60 @@ class _Decay(Wrapper):
     def _check(self, group: ParamGroup) -> None:
         decay_settings(group, *self._options)
 
-    def _completed(self, group: ParamGroup) -> ParamGroup:
-        group = super()._completed(group)
-        params = group["params"]
-        if self._state not in group:
-            # A tied parameter that is listed twice has one state, in its last place.
-            last = {param: index for index, param in enumerate(params)}
-            group[self._state] = [
-                self._new_state(p) if last[p] == i else None for i, p in enumerate(params)
-            ]
-        self._conform(group)
-        return group
+    def _synced(self) -> Tensor:
+        super()._synced()
+        params = [param for group in self.param_groups for param in group["params"]]
+        counts = [(len(g["params"]), len(g.get(self._state, ()))) for g in self.param_groups]
+        if (
+            len(params) != len(self._members)
+            or any(map(operator.is_not, params, map(operator.itemgetter(0), self._members)))
+            or any(itertools.starmap(operator.ne, counts))
+        ):
+            self._adopt()
+        return self._updates
 
-    def _conform(self, group: ParamGroup) -> None:
-        for param, state in zip(group["params"], group[self._state], strict=True):
-            if state is not None and not param.is_meta and not torch.nn.parameter.is_lazy(param):
-                _kernels.check_param(param)
-                _kernels.conform_state(state, param, [key for key in state if key == "anchor"])
+    def _adopt(self) -> None:
+        super()._adopt()
+        self._complete(self.param_groups)
+
+    def _load(self, state_dict: dict[str, Any]) -> None:
+        self._members = ()  # the checkpoint's lists count, by their places
+        super()._load(state_dict)
+
+    def _complete(self, groups: list[ParamGroup]) -> None:
+        known = dict(self._members)
+        owners = {id(state): param for param, state in known.items()}
+        present = {param for group in groups for param in group["params"]}
+        states: dict[Tensor, _kernels.State | None] = {}
+        for group in groups:
+            listed = itertools.chain(group.get(self._state) or (), itertools.repeat(None))
+            for param, state in zip(group["params"], listed, strict=False):
+                # An entry of ours stays with its parameter, or goes to one that took its place.
+                owner = owners.get(id(state))
+                if state is None or (owner is not None and (param in known or owner in present)):
+                    state = known.get(param)
+                states[param] = self._new_state(param) if state is None else state
+        self._conform(groups, states)
+        for group in groups:
+            group[self._state] = [states[param] for param in group["params"]]
+        self._members = [(param, states[param]) for group in groups for param in group["params"]]
+
+    def _conform(
+        self, groups: list[ParamGroup], states: Mapping[Tensor, _kernels.State | None]
+    ) -> None:
+        for group in groups:
+            beta, _, frozen = decay_settings(group, *self._options)
+            for param in group["params"]:
+                state = states[param]
+                decays = beta != 1 and (param.requires_grad or frozen or param.grad is not None)
+                if (
+                    state is not None
+                    and has_memory(param)
+                    and (decays or param.is_floating_point())
+                ):
+                    if decays:
+                        _kernels.check_param(param)
+                    _kernels.conform_state(state, param, ["anchor"] * ("anchor" in state))
 
     def _groups(self) -> list[_kernels.Group]:
         groups = []
@@ -58,20 +102,20 @@ class _Decay(Wrapper):
         return groups
 
     def _after_step(self, clock: Tensor) -> None:
-        if not _kernels.try_step(_kernels.Rule.decay, self._groups(), clock):
-            for group in self.param_groups:
-                self._conform(group)
-            self._commit(self.param_groups, clock)
-            _kernels.general_step(
-                _kernels.Rule.decay, self._groups(), self.param_groups[0][self._clock]
-            )
+        groups = self._groups()
+        if not _kernels.try_step(_kernels.Rule.decay, groups, clock):
+            self._conform(self.param_groups, dict(self._members))
+            self._set_clock(clock.to(self._device()))
+            _kernels.general_step(_kernels.Rule.decay, groups, self._updates)
 
 
 class PeriodicDecay(_Decay):
     """Add the periodic weight decay of `SGD` to any optimizer. Use the result in its place.
 
     Args:
-        optimizer: Any `torch.optim` optimizer. Its groups may be those of `pwd_groups`.
+        optimizer: Any `torch.optim` optimizer. Its groups may be those of `pwd_groups`. One that
+            keeps its own copy of the weights would undo the decay, so schedule-free ones are
+            refused.
         pwd_beta, pwd_period: As in `SGD`, for the groups that do not set their own.
 
     Example:
@@ -86,6 +130,12 @@ class PeriodicDecay(_Decay):
 
     def _new_state(self, param: Tensor) -> _kernels.State:
         return {}
+
+    def _after_step(self, clock: Tensor) -> None:
+        super()._after_step(clock)
+        for group in self.param_groups:
+            if STATISTICS in group:
+                scale_statistics(group, self._updates)
 
 
 class AnchoredDecay(_Decay):
@@ -153,8 +203,8 @@ class PeriodicMaxNorm(Wrapper):
 
     def _check(self, group: ParamGroup) -> None:
         if group["max_norm"] != math.inf:
-            number("max_norm", group["max_norm"], 1e-30)
-        integer("max_norm_period", group["max_norm_period"], 1)
+            real("max_norm", group["max_norm"], 1e-30)
+        whole_period("max_norm_period", group["max_norm_period"])
 
     def _after_step(self, clock: Tensor) -> None:
         clock[0] += 1
@@ -167,5 +217,6 @@ class PeriodicMaxNorm(Wrapper):
                 if param.dim() > 1 and param.requires_grad:
                     dims, dtype = tuple(range(1, param.dim())), math_dtype(param.dtype)
                     norm = torch.linalg.vector_norm(param, dim=dims, keepdim=True, dtype=dtype)
-                    factor = (group["max_norm"] / norm).clamp(max=1)
+                    # A unit with an infinite weight, as in a mask, is left alone.
+                    factor = torch.where(norm.isinf(), 1, group["max_norm"] / norm).clamp(max=1)
                     param *= factor if due.is_cpu else torch.where(due.to(param.device), factor, 1)

@@ -1,11 +1,12 @@
 """Stochastic gradient descent with periodic weight decay."""
 
+import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from .. import _kernels
-from .._utils.checks import number
-from ._native import NativeOptimizer, ParamGroup, decay_settings, learning_rate
+from ._native import NativeOptimizer
+from ._options import ParamGroup, decay_settings, learning_rate, real
 
 
 class SGD(NativeOptimizer):
@@ -50,7 +51,7 @@ class SGD(NativeOptimizer):
         pwd_beta: float = 1.0,
         pwd_period: int = 1,
     ) -> None:
-        if nesterov and (number("momentum", momentum) == 0 or dampening != 0):
+        if nesterov and (real("momentum", momentum) == 0 or dampening != 0):
             raise ValueError("nesterov=True needs a positive momentum and dampening=0.")
         defaults = {
             "lr": lr,
@@ -70,9 +71,9 @@ class SGD(NativeOptimizer):
     def _settings(self, group: ParamGroup) -> _kernels.Settings:
         return _kernels.Settings(
             learning_rate(group),
-            number("weight_decay", group["weight_decay"]),
-            number("momentum", group["momentum"]),
-            1 - number("dampening", group["dampening"], -1.0, 1.0),
+            real("weight_decay", group["weight_decay"]),
+            real("momentum", group["momentum"]),
+            1 - real("dampening", group["dampening"], -1e30),
             0.0,
             0.0,
             bool(group["nesterov"]),
@@ -83,3 +84,19 @@ class SGD(NativeOptimizer):
 
     def _state_keys(self, settings: _kernels.Settings) -> list[str]:
         return ["step", "momentum_buffer"] if settings.momentum else ["step"]
+
+    def _is_own_kind(self, group: ParamGroup, states: list[_kernels.State]) -> bool:
+        return "dampening" in group
+
+    def _is_lazy(self, groups: list[ParamGroup]) -> bool:
+        # torch damps the first gradient if a checkpoint has a buffer, even one of zeros.
+        return any(group.get("momentum") and group.get("dampening") for group in groups)
+
+    def _has_started(self, state: _kernels.State) -> bool:
+        if state.get("momentum_buffer") is None:
+            return False
+        # torch's SGD keeps no count of steps, and carries ours along without moving it.
+        if state.get("step", 1):
+            return True
+        moved = torch.as_tensor(state["momentum_buffer"]).abs().sum()
+        return bool(moved.full_tensor() if hasattr(moved, "full_tensor") else moved)

@@ -1,0 +1,139 @@
+"""What the optimizers and the wrappers share: the count of updates, and checkpoints."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from .._utils.stored import FORMAT, check_format
+from ._options import ParamGroup, make_plain
+from ._statistics import STATISTICS
+
+
+def check_groups(groups: list[ParamGroup]) -> None:
+    for group in groups:
+        check_format("the state dict", group.get("regdeep_format", FORMAT))
+
+
+def layers_of(optimizer: Any) -> Iterator[Optimizer]:
+    """An optimizer, then the one that it wraps, and so on."""
+    while isinstance(optimizer, Optimizer):
+        yield optimizer
+        optimizer = vars(optimizer).get("optimizer")
+
+
+def has_memory(param: Tensor) -> bool:
+    return not param.is_meta and not torch.nn.parameter.is_lazy(param)
+
+
+@contextlib.contextmanager
+def _undone_on_failure(optimizer: Optimizer) -> Iterator[None]:
+    # A load replaces an optimizer's attributes, and changes nothing inside them.
+    before = [(layer, dict(vars(layer))) for layer in layers_of(optimizer)]
+    try:
+        yield
+    except BaseException:
+        for layer, attributes in before:
+            vars(layer).update(attributes)
+        raise
+
+
+class Clocked(Optimizer):
+    """An optimizer that counts its updates.
+
+    The count is one tensor that every group holds under the key `_clock`, so that it is in each
+    checkpoint and on the parameters' device.
+    """
+
+    _clock: str
+    _updates: Tensor
+    _options: ParamGroup  # the defaults of the options that this class reads
+
+    @property
+    def pwd_step(self) -> int:
+        """The number of updates applied so far. On a GPU, reading it waits for the GPU."""
+        return int(self._synced()[0])
+
+    def _synced(self) -> Tensor:
+        """The clock, after taking over any groups that the user has put into `param_groups`."""
+        for group in self.param_groups:
+            if group.get(self._clock) is not self._updates:
+                self._adopt()
+                break
+        return self._updates
+
+    def _adopt(self) -> None:
+        clocks = (group[self._clock] for group in self.param_groups if self._clock in group)
+        clock = self._checked_clock(next(clocks, self._updates))
+        for group in self.param_groups:
+            params = group["params"]
+            if not isinstance(params, list):
+                group["params"] = [params] if isinstance(params, Tensor) else list(params)
+            group.update({**self._options, **group, "regdeep_format": FORMAT})
+            make_plain(group, self._options)
+        self._set_clock(clock)
+
+    def _checked_clock(self, clock: Any) -> Tensor:
+        form = (clock.dtype, clock.shape, clock.stride()) if isinstance(clock, Tensor) else None
+        if form != (torch.int64, (2,), (1,)):
+            raise ValueError(
+                f"a group's {self._clock} belongs to the optimizer, and was replaced by {clock}."
+            )
+        return clock
+
+    def _saved_updates(self, group: ParamGroup) -> int:
+        """The count in a checkpoint's group, which a tool may have cast to another type."""
+        count = torch.as_tensor(group.get(self._clock, 0)).flatten()[:1]
+        if len(count) == 0 or not 0 <= count < 2**62:
+            raise ValueError(f"the state dict's {self._clock} is not a count of updates: {count}.")
+        return int(count)
+
+    def _set_clock(self, clock: Tensor) -> None:
+        self._updates = clock
+        for group in self.param_groups:
+            group[self._clock] = clock
+
+    def _only_makes_state(self) -> bool:
+        """Whether this is a distributed checkpoint's step, with no learning rate or gradient."""
+        if self.state or any(group.get("lr", 1) != 0 for group in self.param_groups):
+            return False
+        grads = [p.grad for group in self.param_groups for p in group["params"] if p.requires_grad]
+        return all(grad is not None and not grad.abs().sum() for grad in grads)
+
+    def _save(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _load(self, state_dict: dict[str, Any]) -> None:
+        raise NotImplementedError
+
+    def state_dict(self) -> dict[str, Any]:
+        self._synced()
+        for group in self.param_groups:
+            make_plain(group, self._options)
+        saved = self._save()
+        # The key stays, because torch's flattened checkpoint looks for each key of a live group.
+        for group in saved.get("param_groups", ()):
+            if STATISTICS in group:
+                group[STATISTICS] = None
+        return saved
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load a state dict of this class, or of the torch optimizer that it replaces or wraps.
+
+        Options that the state dict lacks, such as `pwd_beta` in torch's, keep their values. A load
+        that is refused leaves the optimizer as it was.
+
+        Args:
+            state_dict: A result of `state_dict()`.
+        """
+        self._synced()
+        statistics = [group.get(STATISTICS) for group in self.param_groups]
+        with _undone_on_failure(self):
+            self._load(state_dict)
+        for group, own in zip(self.param_groups, statistics, strict=True):
+            group.pop(STATISTICS, None)
+            if own:
+                group[STATISTICS] = own

@@ -1,0 +1,73 @@
+"""A group's options, in whatever number types a config or a checkpoint holds them."""
+
+import decimal
+import math
+import numbers
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from .._utils.checks import integer, number
+
+ParamGroup = dict[str, Any]
+
+
+def plain(value: Any) -> Any:
+    """`value` in Python's own types, which load with `weights_only=True`.
+
+    A tensor stays itself, since a scheduler may change it in place.
+    """
+    if value is None or type(value) in (bool, int, float) or isinstance(value, (Tensor, str)):
+        return value
+    if isinstance(value, (np.generic, np.ndarray)) and value.size == 1:
+        return value.item()
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    if isinstance(value, (numbers.Real, decimal.Decimal)):
+        return float(value)
+    return tuple(map(plain, value)) if isinstance(value, Iterable) else value
+
+
+def make_plain(group: ParamGroup, names: Iterable[str]) -> None:
+    group.update({name: plain(group[name]) for name in names if name in group})
+
+
+def _scalar(name: str, value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return plain(value)
+    if value.numel() != 1:
+        raise ValueError(f"{name} as a tensor must hold one value, got shape {tuple(value.shape)}.")
+    return value.item()
+
+
+def real(name: str, value: Any, least: float = 0.0, most: float = math.inf) -> float:
+    if type(value) is not float:
+        value = value if type(value) is int else _scalar(name, value)
+        value = float(value) if isinstance(value, int) else value
+    return number(name, value, least, most)
+
+
+def whole_period(name: str, value: Any, hint: str = "") -> int:
+    if type(value) is not int:
+        value = _scalar(name, value)
+        value = int(value) if isinstance(value, float) and value.is_integer() else value
+    return integer(name, value, 1, hint=hint)
+
+
+def decay_settings(
+    group: ParamGroup, beta: str = "pwd_beta", period: str = "pwd_period"
+) -> tuple[float, int, bool]:
+    """A group's checked beta and period, and whether its frozen parameters decay."""
+    return (
+        real(beta, group[beta], 0.0, 1.0),
+        whole_period(period, group[period], f"To turn periodic decay off, pass {beta}=1."),
+        bool(group.get("pwd_frozen")),
+    )
+
+
+def learning_rate(group: ParamGroup) -> float | Tensor:
+    lr = group["lr"]
+    on_gpu = isinstance(lr, Tensor) and not lr.is_cpu and lr.numel() == 1
+    return lr if on_gpu else real("lr", lr)
