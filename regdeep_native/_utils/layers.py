@@ -1,12 +1,20 @@
-"""Finds, exchanges and watches the layers of a user's network, and resizes its images."""
+"""Finds, exchanges and watches the layers of a user's network, and adapts its input and output."""
 
 import contextlib
 import copy
-from collections.abc import Iterator
+import difflib
+import inspect
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+
+from .checks import number
+
+Channels = tuple[float, ...] | None
 
 ADAPTIVE_POOLS = (nn.AdaptiveAvgPool2d, nn.AdaptiveMaxPool2d)
 POOLS = (nn.AvgPool2d, nn.MaxPool2d, *ADAPTIVE_POOLS)
@@ -21,9 +29,80 @@ def submodule(argument: str, model: nn.Module, name: str) -> nn.Module:
     """The layer called `name`, or an error that lists the names."""
     layers = dict(model.named_modules(remove_duplicate=False))
     if name not in layers:
-        known = ", ".join(repr(n) for n in layers if n)
-        raise ValueError(f"{argument} names {name!r}, but the model's layers are {known}.")
+        raise unknown_layer(argument, name, layers)
     return layers[name]
+
+
+def unknown_layer(argument: str, name: object, layers: Iterable[str]) -> ValueError:
+    names = [n for n in layers if n]
+    if len(names) <= 20:
+        return ValueError(
+            f"{argument} names {name!r}, but the model's layers are {', '.join(map(repr, names))}."
+        )
+    ending = [n for n in names if n.endswith(f".{name}")][:5]
+    nearest = ending or difflib.get_close_matches(str(name), names, 5, 0)
+    return ValueError(
+        f"{argument} names {name!r}, which is none of the model's {len(names)} layers. The nearest "
+        f"are {', '.join(map(repr, nearest))}."
+    )
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The network inside DDP and `torch.compile`."""
+    while isinstance(model, nn.parallel.DistributedDataParallel) or hasattr(model, "_orig_mod"):
+        (model,) = model.children()
+    return model
+
+
+def device_of(model: nn.Module, default: Tensor) -> torch.device:
+    return next(model.parameters(), default).device
+
+
+def any_size_keywords(model: nn.Module) -> dict[str, Any]:
+    """What a vision transformer must be told before it takes images of another size."""
+    names = inspect.signature(unwrapped(model).forward).parameters
+    return {"interpolate_pos_encoding": True} if "interpolate_pos_encoding" in names else {}
+
+
+def keyword_rows(
+    keywords: Mapping[str, Any], count: int, rows: slice, device: torch.device
+) -> dict[str, Any]:
+    """The keywords for some of `count` samples. A tensor of that length has a row for each."""
+    return {
+        name: (value[rows] if value.shape[:1] == (count,) else value).to(device)
+        if isinstance(value, Tensor)
+        else value
+        for name, value in keywords.items()
+    }
+
+
+LOGITS = ("logits", "out")
+MAPS = (*LOGITS, "last_hidden_state", "feature_maps")
+FEATURES = (*LOGITS, "pooler_output", *MAPS[2:])
+
+
+def output_tensor(source: str, output: Any, names: Sequence[str] = LOGITS) -> Tensor:
+    """The tensor that stands for a network's output.
+
+    That is the first of `names` that it has as a key or an attribute, or else a dict's only tensor
+    of rows, or a tuple's first one. A loss has no rows.
+    """
+    if isinstance(output, Tensor):
+        return output
+    for name in names:
+        value = output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
+        if value is not None:
+            return output_tensor(source, value[-1] if name == "feature_maps" else value, names)
+    parts = output.values() if isinstance(output, Mapping) else output
+    if isinstance(output, (Mapping, tuple, list)):
+        rows = [part for part in parts if isinstance(part, Tensor) and part.dim() > 1]
+        if len(rows) == 1 or (rows and not isinstance(output, Mapping)):
+            return rows[0]
+    keys = f" with the keys {list(output)}" if isinstance(output, Mapping) else ""
+    raise ValueError(
+        f"{source} must give a tensor, a tuple with one, or a dict or an object with "
+        f"{' or '.join(map(repr, names))}, got a {type(output).__name__}{keys}."
+    )
 
 
 def last_layer(model: nn.Module, kinds: tuple[type, ...]) -> str | None:
@@ -49,6 +128,50 @@ def subsample(images: Tensor, size: tuple[int, int]) -> Tensor:
     exact = images if images.dtype == torch.float64 else images.float()
     result = F.interpolate(exact, size, mode="bilinear", antialias=True)
     return (result if images.is_floating_point() else result.round()).to(images.dtype)
+
+
+def per_channel(name: str, values: Any, least: float) -> Channels:
+    """The `mean` or `std` of a normalisation: one number, or one for each channel."""
+    if values is None:
+        return None
+    values = values.flatten().tolist() if hasattr(values, "flatten") else values
+    values = values if isinstance(values, Iterable) else [values]
+    return tuple(number(f"each of {name}", value, least) for value in values)
+
+
+def filter_normalised(
+    smooth: Callable[[Tensor], Tensor], images: Tensor, mean: Channels, std: Channels
+) -> Tensor:
+    """`smooth` of the pixels that `images` were normalised from, normalised again.
+
+    uint8 images are the pixels themselves.
+    """
+    if mean is None and std is None:
+        return smooth(images)
+    pixels = images / 255 if images.dtype == torch.uint8 else images
+    columns = []
+    for name, values in (("mean", mean or (0.0,)), ("std", std or (1.0,))):
+        if len(values) not in (1, images.shape[-3]):
+            raise ValueError(
+                f"{name} has {len(values)} values, but the images have {images.shape[-3]} channels."
+            )
+        columns.append(pixels.new_tensor(values)[:, None, None])
+    shift, spread = columns
+    if images.dtype == torch.uint8:
+        return (smooth(pixels) - shift) / spread
+    pixels = images * spread + shift
+    # As a difference, so that scale 0 is the input to the last bit.
+    return images + (smooth(pixels) - pixels) / spread
+
+
+def warn_if_normalised(images: Tensor) -> None:
+    """The filter's default suits [0, 1]. On a GPU this waits for it."""
+    if images.is_floating_point() and images.numel() and images.detach().min() < -0.5:
+        warnings.warn(
+            "The images have values below -0.5, so they seem to be normalised, and the filter "
+            "will smooth them less than it does images in [0, 1]. Pass their mean and std.",
+            stacklevel=3,
+        )
 
 
 @contextlib.contextmanager

@@ -1,121 +1,203 @@
-"""Follows a decay's factor up through a network, as in figure 5.2."""
+"""Follows a decay's factor up through a network's graph, as in figure 5.2."""
 
-import copy
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
-LINEAR = (nn.Linear, nn.modules.conv._ConvNd, nn.Embedding, nn.EmbeddingBag)
+from ._graph import LINEAR, Node, is_norm
+from ._statistics import has_statistics
 
-# Layers and functions go by their names, in lower case, without underscores or "1d", "2d", "3d".
-_HOMOGENEOUS = {
-    "abs", "adaptiveavgpool", "adaptivemaxpool", "amax", "amin", "avgpool", "channelshuffle",
-    "chunk", "clone", "contiguous", "detach", "double", "dropout", "expand", "flatten", "float",
-    "getitem", "half", "identity", "interpolate", "leakyrelu", "lppool", "maxpool", "mean",
-    "movedim", "neg", "pad", "permute", "pixelshuffle", "pixelunshuffle", "prelu", "reflectionpad",
-    "relu", "replicationpad", "reshape", "rrelu", "split", "squeeze", "sum", "to", "transpose",
-    "unflatten", "unsqueeze", "upsample", "view", "zeropad",
+# These pass on the factor of their first argument.
+_SHAPING = {
+    "chunk", "clone", "contiguous", "data", "detach", "double", "dropout", "expand", "expandas",
+    "flatten", "float", "getitem", "half", "bfloat16", "identity", "movedim", "mt", "narrow",
+    "permute", "reshape", "reshapeas", "select", "split", "squeeze", "t", "to", "transpose", "type",
+    "typeas", "unbind", "unflatten", "unsqueeze", "view", "viewas",
 }  # fmt: skip
+_HOMOGENEOUS = _SHAPING | {
+    "abs", "adaptiveavgpool", "adaptivemaxpool", "amax", "amin", "avgpool", "channelshuffle",
+    "cumsum", "flip", "fold", "gather", "indexselect", "interpolate", "leakyrelu", "lppool",
+    "maxpool", "mean", "neg", "norm", "pad", "pixelshuffle", "pixelunshuffle", "prelu",
+    "reflectionpad", "relu", "repeat", "repeatinterleave", "replicationpad", "roll", "rrelu", "std",
+    "stochasticdepth", "sum", "unfold", "upsample", "zeropad",
+}  # fmt: skip
+# These do not read their argument's values.
+_BLIND = {
+    "device", "dim", "dtype", "emptylike", "fulllike", "ndim", "newempty", "newfull", "newones",
+    "newtensor", "newzeros", "numel", "oneslike", "shape", "size", "zeroslike",
+}  # fmt: skip
+_NORMS = {"groupnorm", "layernorm", "normalize", "rmsnorm"}
 # These need every input scaled alike.
-_JOINS = {"add", "cat", "concat", "concatenate", "iadd", "maximum", "minimum", "stack", "sub"}
+_SUMS = {"add", "iadd", "radd", "sub", "isub", "rsub"}
+_JOINS = _SUMS | {"cat", "concat", "concatenate", "max", "maximum", "min", "minimum", "stack"}
+_PRODUCTS = {"bmm", "einsum", "imul", "matmul", "mm", "mul", "rmatmul", "rmul"}
 # These keep the order of the scores, so they may end the network.
-_MONOTONE = {"argmax", "logsoftmax", "sigmoid", "softmax"}
+_MONOTONE = {"logsoftmax", "sigmoid", "softmax"}
 
 
-class _Tracer(fx.Tracer):
-    def is_leaf_module(self, module: nn.Module, name: str) -> bool:
-        plain = not any(isinstance(layer, LINEAR) for layer in module.modules())
-        ours = type(module).__module__.startswith("regdeep_native")
-        return (
-            isinstance(module, LINEAR) or (ours and plain) or super().is_leaf_module(module, name)
-        )
+class _Value(NamedTuple):
+    """What a decay does to one value in the graph."""
+
+    factor: float = 1.0
+    problems: tuple[str, ...] = ()  # why that factor is not exact
+    unless_last: tuple[str, ...] = ()  # a problem only if something is computed from the value
+    bias: Tensor | None = None  # the bias that it is, which takes the factor that it is added to
 
 
 class Cascade:
-    """The factor of each bias, given those of the weights, and what stops the labels being kept."""
+    """The factors of biases and of running statistics, and what stops the labels being kept.
 
-    def __init__(self, model: nn.Module, weights: Mapping[Tensor, float]) -> None:
-        self.model, self.weights = model, weights
+    Args:
+        nodes: The network's graph.
+        weights: The factor of each weight that decays.
+        biases: Each bias, with the factor of its own layer.
+        carries: Whether a bias also takes the factors of the layers below it.
+    """
+
+    def __init__(
+        self,
+        nodes: Sequence[Node],
+        weights: Mapping[Tensor, float],
+        biases: Mapping[Tensor, float],
+        carries: bool,
+    ) -> None:
+        self.weights, self._own, self._carries = weights, biases, carries
         self.biases: dict[Tensor, float] = {}
+        self.statistics: dict[nn.Module, float] = {}
         self.problems: list[str] = []
-        self.factors: dict[fx.Node, float] = {}
-        for node in self._graph().nodes:
-            self.factors[node] = self._factor(node)
-        # Layers that the graph does not show, such as those inside an attention layer.
-        for layer in model.modules():
-            if isinstance(layer, LINEAR) and (bias := getattr(layer, "bias", None)) is not None:
-                self.biases.setdefault(bias, weights.get(layer.weight, 1.0))
+        self._values: dict[Node, _Value] = {}
+        for node in nodes:
+            inputs = self._inputs(node.args, node.kwargs)
+            self._found = [p for value in inputs for p in value.problems]
+            if node.kind == "output":
+                self.problems = list(dict.fromkeys(self.problems + self._found))
+            elif node.kind in _SHAPING and inputs:
+                self._values[node] = inputs[0]._replace(problems=tuple(dict.fromkeys(self._found)))
+            else:
+                self._values[node] = self._visit(node, inputs)
 
-    def _graph(self) -> fx.Graph:
-        layers = [name for name, m in self.model.named_modules() if not any(m.children())]
-        if not isinstance(self.model, LINEAR):
-            try:
-                # On a copy, because tracing sets attributes on the model.
-                return _Tracer().trace(copy.copy(self.model))
-            except Exception as error:
-                self.problems.append(
-                    f"torch.fx cannot trace the model ({error}), so its layers are taken to form a "
-                    "chain in the order of their definition"
-                )
-        graph = fx.Graph()
-        node = graph.placeholder("x")
-        for name in layers:
-            node = graph.create_node("call_module", name, (node,), name="layer")
-        graph.output(node)
-        return graph
+    def _value(self, source: Any) -> _Value:
+        if isinstance(source, Node):
+            return self._values.get(source, _Value())
+        if isinstance(source, Tensor):
+            return _Value(
+                self.weights.get(source, 1.0), bias=source if source in self._own else None
+            )
+        return _Value()
 
-    def _factor(self, node: fx.Node) -> float:
-        """The factor by which a decay step scales this node's value."""
-        factors = [self.factors[source] for source in node.all_input_nodes]
-        factor = min(factors, default=1.0)
-        target = getattr(node.target, "__name__", str(node.target))
-        place = next(reversed(node.meta.get("nn_module_stack", {})), "")
-        label = f"{target} in {place!r}" if place else f"{target} in the model's forward"
-        if node.op == "call_module":
-            layer = self.model.get_submodule(str(node.target))
-            target, label = type(layer).__name__, f"{node.target!r} ({type(layer).__name__})"
-            if isinstance(layer, LINEAR):
-                return self._linear(layer, label, factor)
-            if any(self.weights.get(param, 1) != 1 for param in layer.parameters()):
-                self.problems.append(f"{label} is not linear in the weights that decay")
-        kind = target.lower().replace("_", "")
-        kind = kind[:-2] if kind[-2:] in ("1d", "2d", "3d") else kind
+    def _inputs(self, *arguments: Any) -> list[_Value]:
+        return [self._value(a) for a in tree_leaves(arguments) if isinstance(a, (Node, Tensor))]
 
-        if factor == 1 or node.op == "output" or kind in _HOMOGENEOUS:
-            return factor
-        if kind in ("size", "dim", "numel") or (
-            kind == "getattr" and node.args[1] not in ("T", "mT")
-        ):
+    def _visit(self, node: Node, inputs: list[_Value]) -> _Value:
+        if node.kind in _BLIND:
+            return _Value()
+        if node.kind == "argmax":
+            return _Value(problems=tuple(self._found))
+        pending = tuple(p for value in inputs for p in value.unless_last)
+        if node.kind == "log" and pending:
+            return inputs[0]
+        self._found += pending
+        scaled = any(value.factor != 1 for value in inputs)
+        if node.kind in _MONOTONE and scaled:
+            return _Value(1.0, tuple(self._found), (_bent(node),))
+        factor = None if node.layer is None else self._layer(node, inputs)
+        if factor is None:
+            factor = self._function(node, inputs)
+        return _Value(factor, tuple(dict.fromkeys(self._found)))
+
+    def _layer(self, node: Node, inputs: list[_Value]) -> float | None:
+        """The factor of a layer's output, or None if it acts as the function of its name."""
+        layer: Any = node.layer
+        own, factor = layer._parameters, inputs[0].factor if inputs else 1.0
+        if isinstance(layer, LINEAR):
+            return self._affine(node, factor, own.get("weight"), own.get("bias"))
+        if is_norm(layer):
+            if factor == 0:
+                self._found.append(f"{node.label} gets zeros, whose scale it cannot restore")
+            elif has_statistics(layer):
+                self._settle(node, self.statistics, layer, factor, "statistics")
             return 1.0
-        if kind in ("mul", "imul", "matmul"):
-            return math.prod(
-                self.factors.get(arg, 1.0) for arg in node.args if isinstance(arg, fx.Node)
+        if isinstance(layer, nn.MultiheadAttention):
+            joint = self.weights.get(own.get("in_proj_weight"), 1.0)
+            query, key, value = (
+                self._value(node.args[i] if i < len(node.args) else node.kwargs.get(name)).factor
+                * self.weights.get(own.get(f"{name[0]}_proj_weight"), joint)
+                for i, name in enumerate(("query", "key", "value"))
             )
-        if kind in ("truediv", "div") and node.args[1] not in self._scaled(node):
-            return factor
+            self._attends(node, query * key)
+            self._affine(node, value, None, own.get("in_proj_bias"))
+            last = layer.out_proj._parameters
+            return self._affine(node, value, last.get("weight"), last.get("bias"))
+        if any(self.weights.get(param, 1) != 1 for param in layer.parameters()):
+            self._found.append(f"{node.label} is not linear in the weights that decay")
+            return 1.0
+        if factor != 1 and any(param.dim() > 1 for param in layer.parameters()):
+            self._found.append(_bent(node))
+            return 1.0
+        return None
+
+    def _function(self, node: Node, inputs: list[_Value]) -> float:
+        kind, factors = node.kind, [value.factor for value in inputs]
+        first, second, third = map(self._value, (*node.args, None, None, None)[:3])
+        if kind in ("linear", "conv", "convtranspose"):
+            weight = self._value(node.kwargs["weight"]) if "weight" in node.kwargs else second
+            bias = self._value(node.kwargs["bias"]) if "bias" in node.kwargs else third
+            return self._biased(node, first.factor * weight.factor, bias.bias)
+        if kind == "addmm":
+            return self._biased(node, second.factor * third.factor, first.bias)
+        if kind in _SUMS and (first.bias is None) != (second.bias is None):
+            rows, bias = (first, second) if first.bias is None else (second, first)
+            return self._biased(node, rows.factor, bias.bias)
+        if kind in _NORMS or all(factor == 1 for factor in factors):
+            return 1.0
+        if kind in _HOMOGENEOUS:
+            return factors[0]
+        if kind in _PRODUCTS or kind == "embedding":
+            return math.prod(factors)
+        if kind in ("truediv", "div", "itruediv") and second.factor:
+            return first.factor / second.factor
+        if kind == "scaleddotproductattention":
+            self._attends(node, factors[0] * factors[1])
+            return factors[2]
         if kind in _JOINS:
-            constant = kind in ("add", "iadd", "sub") and not all(
-                isinstance(arg, fx.Node) for arg in node.args
-            )
-            if constant or not math.isclose(factor, max(factors)):
-                self.problems.append(
-                    f"{label} joins paths that shrink by different factors, as a skip connection "
-                    "does"
+            constant = kind in _SUMS and any(isinstance(a, (int, float)) and a for a in node.args)
+            if constant or not math.isclose(min(factors), max(factors)):
+                self._found.append(
+                    f"{node.label} joins paths that shrink by different factors, as a skip "
+                    "connection does"
                 )
-        elif kind not in _MONOTONE or any(user.op != "output" for user in node.users):
+            # The path that shrinks least decides, so factors do not pile up in a residual stream.
+            return 1.0 if constant else max(factors)
+        if kind == "exit":
             self.problems.append(
-                f"{label} follows a decayed layer and is not positively homogeneous"
+                f"{node.label} hands a decayed value to Python, and we cannot trace what follows"
             )
+        self._found.append(_bent(node))
+        return max(factors)
+
+    def _attends(self, node: Node, scores: float) -> None:
+        if scores != 1:
+            self._found.append(f"{node.label} attends less sharply with decayed queries or keys")
+
+    def _affine(self, node: Node, factor: float, weight: Any, bias: Tensor | None) -> float:
+        return self._biased(node, factor * self.weights.get(weight, 1.0), bias)
+
+    def _biased(self, node: Node, factor: float, bias: Tensor | None) -> float:
+        if bias is not None and self._carries:
+            self._settle(node, self.biases, bias, factor, "bias")
+        elif bias is not None and not math.isclose(self._own.get(bias, 1.0), factor):
+            self._found.append(f"{node.label} follows a decayed layer, and its bias does not")
         return factor
 
-    def _scaled(self, node: fx.Node) -> list[fx.Node]:
-        return [source for source in node.all_input_nodes if self.factors[source] != 1]
+    def _settle(
+        self, node: Node, found: dict[Any, float], key: Any, factor: float, what: str
+    ) -> None:
+        if not math.isclose(found.setdefault(key, factor), factor):
+            self._found.append(f"{node.label} is used twice, and its {what} would need two factors")
 
-    def _linear(self, layer: Any, label: str, factor: float) -> float:
-        factor *= self.weights.get(layer.weight, 1.0)
-        bias = getattr(layer, "bias", None)
-        if bias is not None and not math.isclose(self.biases.setdefault(bias, factor), factor):
-            self.problems.append(f"{label} is used twice, and its bias would need two factors")
-        return factor
+
+def _bent(node: Node) -> str:
+    return f"{node.label} follows a decayed layer and is not positively homogeneous"

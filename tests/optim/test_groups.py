@@ -93,7 +93,7 @@ def test_a_container_a_bare_layer_and_a_final_softmax():
     ("between", "message"),
     [
         (lambda net, x, h: net.gelu(h), r"'gelu' \(GELU\) follows a decayed layer"),
-        (lambda net, x, h: net.norm(h), r"'norm' \(LayerNorm\)"),
+        (lambda net, x, h: net.norm(h + x), "add in the model's forward joins paths"),
         (lambda net, x, h: torch.tanh(h), "tanh in the model's forward"),
         (lambda net, x, h: h.softmax(1), "softmax"),
         (lambda net, x, h: x + h, "add in the model's forward joins paths"),
@@ -105,14 +105,16 @@ def test_a_container_a_bare_layer_and_a_final_softmax():
 def test_a_warning_names_the_layer(between, message):
     with pytest.warns(UserWarning) as caught:
         optim.pwd_groups(Net(between), {"middle": 0.1}, 10)
-    assert any(re.search(message, str(warning.message)) for warning in caught)
+    assert len(caught) == 1 and re.search(message, str(caught[0].message))
 
 
 @pytest.mark.parametrize(
     ("betas", "period", "message"),
     [
         ({"fc": 0.1}, 1, "betas names 'fc', but the model's layers are 'last'"),
-        ({"norm": 0.1}, 1, "must be or hold linear"),
+        ({"norm": 0.1}, 1, "must be or hold linear.*belongs to a normalisation"),
+        ({"*.fc": 0.1}, 1, r"betas names '\*.fc', but"),
+        ({"last.bias": 0.1}, 1, "must be or hold linear"),
         ({"last": 2}, 1, r"betas\['last'\] must be"),
         ({"": 0.5, "last": 0.1}, 1, "two different values"),
         (0.1, 1, "betas must map"),

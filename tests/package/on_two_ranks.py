@@ -8,7 +8,7 @@ import torch
 from torch import distributed as dist
 from torch import nn
 from torch.distributed import checkpoint
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn import functional as F
@@ -24,6 +24,7 @@ OPTIMIZERS = {
     "adamw": lambda p: optim.AdamW(p, 0.01, **DECAY),
     "any": lambda p: optim.PeriodicDecay(torch.optim.RMSprop(p), **DECAY),
     "anchor": lambda p: optim.AnchoredDecay(optim.SGD(p, 0.1, 0.9), 0.5, 3),
+    "damped": lambda p: optim.SGD(p, 0.1, 0.9, 0.5, **DECAY),
     "max-norm": lambda p: optim.PeriodicMaxNorm(optim.SGD(p, 0.1, 0.9), 0.4, 3),
 }
 each_optimizer = pytest.mark.parametrize("make", OPTIMIZERS.values(), ids=OPTIMIZERS)
@@ -80,21 +81,70 @@ def test_optimizers_equal_one_process_on_the_joined_batch(wrap, make):
 @pytest.mark.parametrize("wrap", [DistributedDataParallel, sharded])
 @pytest.mark.parametrize("saved_at", [0, 4])
 def test_a_distributed_checkpoint_resumes_exactly(tmp_path, wrap, make, saved_at):
-    def start():
-        model = wrap(network())
-        optimizer = make(model.parameters())
-        return model, optimizer
-
-    def state(run):
-        return dict(zip(["model", "optimizer"], get_state_dict(*run), strict=True))
-
-    folder, first, second = of_both(tmp_path)[0], start(), start()
+    folder, first, second = of_both(tmp_path)[0], started(wrap, make), started(wrap, make)
     train(*first, range(saved_at))
     checkpoint.save(state(first), checkpoint_id=folder)
     checkpoint.load(loaded := state(second), checkpoint_id=folder)
-    set_state_dict(*second, model_state_dict=loaded["model"], optim_state_dict=loaded["optimizer"])
+    restore(second, loaded)
     assert second[1].pwd_step == saved_at
     same(train(*second, range(saved_at, 8)), train(*first, range(saved_at, 8)))
+
+
+def state(run, **options):
+    parts = get_state_dict(*run, options=StateDictOptions(**options))
+    return dict(zip(["model", "optimizer"], parts, strict=True))
+
+
+def restore(run, saved, **options):
+    parts = {"model_state_dict": saved["model"], "optim_state_dict": saved["optimizer"]}
+    set_state_dict(*run, **parts, options=StateDictOptions(**options))
+
+
+def started(wrap, make):
+    model = wrap(network())
+    return model, make(model.parameters())
+
+
+@pytest.mark.parametrize(
+    "make", [lambda p: optim.PeriodicDecay(torch.optim.SGD(p, 0.1), **DECAY), OPTIMIZERS["anchor"]]
+)
+@pytest.mark.parametrize("wrap", [DistributedDataParallel, sharded])
+def test_a_full_checkpoint_is_broadcast_from_the_first_rank(wrap, make):
+    first, second = started(wrap, make), started(wrap, make)
+    train(*first, range(4))
+    saved = copy.deepcopy(state(first, full_state_dict=True, cpu_offload=True))
+    restore(second, saved, full_state_dict=True, broadcast_from_rank0=True)
+    assert second[1].pwd_step == 4
+    same(train(*second, range(4, 8)), train(*first, range(4, 8)))
+
+
+@pytest.mark.parametrize("to_ours", [True, False])
+@pytest.mark.parametrize(
+    ("kind", "options"), [("AdamW", {}), ("SGD", {"momentum": 0.9, "dampening": 0.5})]
+)
+def test_a_distributed_checkpoint_passes_between_torch_and_us(tmp_path, kind, options, to_ours):
+    first, second = (
+        started(sharded, lambda p, module=module: getattr(module, kind)(p, 0.1, **options))
+        for module in ((torch.optim, optim) if to_ours else (optim, torch.optim))
+    )
+    folder, planner = of_both(tmp_path)[0], checkpoint.DefaultLoadPlanner(allow_partial_load=True)
+    train(*first, range(3))
+    checkpoint.save(state(first), checkpoint_id=folder)
+    checkpoint.load(loaded := state(second), checkpoint_id=folder, planner=planner)
+    restore(second, loaded)
+    torch.testing.assert_close(train(*second, range(3, 6)), train(*first, range(3, 6)))
+
+
+@pytest.mark.filterwarnings("error:A decay step")
+def test_groups_of_a_sharded_network_with_batch_norm():
+    model = nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6), nn.ReLU(), nn.Linear(6, 2)).double()
+    x = torch.randn(5, 4, dtype=torch.float64)
+    before = model.eval()(x)
+    groups = optim.pwd_groups(sharded(model), {"": 0.5}, 1, example=x)
+    optimizer = optim.SGD(groups)
+    restore((model, optimizer), state((model, optimizer), flatten_optimizer_state_dict=True))
+    optimizer.step()
+    close(2 * model(x), before, 1e-12)
 
 
 def test_stages_under_ddp():
