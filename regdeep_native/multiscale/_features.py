@@ -1,13 +1,30 @@
 """The three architectures of section 4.3."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from .. import _kernels
 from .._utils.checks import as_tensor, choice, integer, number
-from .._utils.layers import ADAPTIVE_POOLS, POOLS, check_module, last_layer, subsample, with_layer
+from .._utils.layers import (
+    ADAPTIVE_POOLS,
+    FEATURES,
+    MAPS,
+    POOLS,
+    Channels,
+    any_size_keywords,
+    check_module,
+    filter_normalised,
+    last_layer,
+    output_tensor,
+    per_channel,
+    subsample,
+    warn_if_normalised,
+    with_layer,
+)
 from .._utils.stored import Stored
 from ._filters import ScaleSpace
 
@@ -19,15 +36,20 @@ class MultiScaleFeatures(Stored):
 
     Args:
         extractor: Any module that takes (N, C, H, W) images of several sizes, trained or not.
+            Of a dict or an output of `transformers` it uses `logits`, `pooler_output` or
+            `last_hidden_state`, and of a tuple the first tensor with rows.
         architecture: How coarser scales get their larger neighborhood. "uniform": they do not.
             "input": their images are sub-sampled. "pooling": the last 2-D pooling layer that
             `extractor` registers is enlarged, or average pooling is added if it has none.
         scales: A `ScaleSpace`, or its `scales` argument. The default `sigma_range` suits images in
-            [0, 1], so normalise them inside `extractor`. uint8 is read as value / 255.
+            [0, 1], so give `mean` and `std` for normalised ones. uint8 is read as value / 255.
         shared: True uses `extractor` itself at every scale: the thesis trains it on the original
             images alone and then wraps it. False gives every scale its own copy.
         ratios: For each scale, how many times larger its neighborhood is. By default 1, 4/3, 5/3,
             ...
+        mean, std: What the images were normalised with: one number, or one for each channel. The
+            filter then works on the pixels in [0, 1], and `extractor` gets them normalised. uint8
+            images are taken as not normalised yet.
 
     Attributes:
         extractors: The one shared extractor, or one for each scale.
@@ -38,6 +60,12 @@ class MultiScaleFeatures(Stored):
         [(2, 8, 8, 8), (2, 8, 6, 6), (2, 8, 4, 4)]
     """
 
+    mean: Channels = None
+    std: Channels = None
+    _checks_range = False  # whether nothing tells of the images' range
+    _checked_on_gpu = False
+    _keywords: Mapping[str, Any] = {}
+
     def __init__(
         self,
         extractor: nn.Module,
@@ -46,6 +74,8 @@ class MultiScaleFeatures(Stored):
         *,
         shared: bool = True,
         ratios: Sequence[float] | None = None,
+        mean: float | Sequence[float] | None = None,
+        std: float | Sequence[float] | None = None,
     ) -> None:
         super().__init__()
         check_module("extractor", extractor)
@@ -54,6 +84,9 @@ class MultiScaleFeatures(Stored):
         self.scale_space = scales if isinstance(scales, ScaleSpace) else ScaleSpace(scales)
         if self.scale_space.as_channels:
             raise ValueError("scales must be a ScaleSpace with as_channels=False.")
+        self.mean, self.std = per_channel("mean", mean, -1e30), per_channel("std", std, 1e-30)
+        self._checks_range = mean is None and std is None and not isinstance(scales, ScaleSpace)
+        self._keywords = any_size_keywords(extractor) if architecture == "input" else {}
         self.n_scales = len(self.scale_space.scales)
         if ratios is None:
             ratios = [1 + i / 3 for i in range(self.n_scales)]
@@ -68,40 +101,58 @@ class MultiScaleFeatures(Stored):
         copies = [] if shared else [copy.deepcopy(extractor) for _ in self.ratios[1:]]
         self.extractors = nn.ModuleList([extractor, *copies])
 
+    extractor = property(lambda self: self.extractors[0])
+    scales = property(lambda self: self.scale_space)
+
     def extra_repr(self) -> str:
         return f"architecture={self.architecture!r}, shared={self.shared}"
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, **kwargs: Any) -> Tensor:
         """The joined features of all scales, (N, features).
 
         Args:
             x: (N, C, H, W) images.
+            kwargs: Passed on to the extractor.
         """
-        return torch.cat([features.flatten(1) for features in self.per_scale(x)], dim=1)
+        return torch.cat([features.flatten(1) for features in self.per_scale(x, **kwargs)], dim=1)
 
-    def per_scale(self, x: Tensor) -> list[Tensor]:
+    def per_scale(self, x: Tensor, **kwargs: Any) -> list[Tensor]:
         """A list of the extractor's output at each scale.
 
         Args:
             x: (N, C, H, W) images.
+            kwargs: Passed on to the extractor.
         """
-        return [self.branch(image, index) for index, image in enumerate(self._images(x))]
+        return [self.branch(image, i, **kwargs) for i, image in enumerate(self._images(x))]
 
-    def branch(self, image: Tensor, index: int) -> Tensor:
+    def branch(self, image: Tensor, index: int, **kwargs: Any) -> Tensor:
         """The output of one scale's branch.
 
         Args:
             image: (N, C, H, W) images that are already filtered to that scale.
             index: The scale's place, from 0.
+            kwargs: Passed on to the extractor. One that has `interpolate_pos_encoding` gets True
+                for it under the architecture "input".
         """
         index = integer("index", index, 0, self.n_scales - 1)
-        return self._network(index)(self._resized(image, index))
+        output = self._network(index)(self._resized(image, index), **{**self._keywords, **kwargs})
+        if self.architecture != "pooling" or self._pool is not None:
+            return output_tensor("extractor", output, FEATURES)
+        maps, ratio = output_tensor("extractor", output, MAPS), self.ratios[index]
+        return maps if ratio == 1 else _coarsened(maps, ratio)
 
     def _images(self, x: Tensor) -> Tensor:
         x = as_tensor("x", x)
         if x.dim() != 4:
             raise ValueError(f"x must be (N, C, H, W), got shape {tuple(x.shape)}.")
-        return self.scale_space(x / 255 if x.dtype == torch.uint8 else x)
+        # A look at a GPU's values takes a wait, so only the first batch there gets one.
+        readable = not (torch.compiler.is_compiling() or self._checked_on_gpu)
+        if self._checks_range and readable and _kernels.can_bypass(x):
+            self._checked_on_gpu = x.is_cuda
+            warn_if_normalised(x)
+        if self.mean is None and self.std is None and x.dtype == torch.uint8:
+            x = x / 255
+        return filter_normalised(self.scale_space, x, self.mean, self.std)
 
     def _resized(self, image: Tensor, index: int) -> Tensor:
         if self.architecture != "input":
@@ -111,27 +162,20 @@ class MultiScaleFeatures(Stored):
 
     def _network(self, index: int) -> nn.Module:
         extractor, ratio = self.extractors[0 if self.shared else index], self.ratios[index]
-        if self.architecture != "pooling" or ratio == 1:
+        if self._pool is None or ratio == 1:
             return extractor
-        if self._pool is None:
-            return nn.Sequential(extractor, _Coarsen(ratio))
         pool = _enlarged(extractor.get_submodule(self._pool), ratio)
         return with_layer(extractor, self._pool, pool)
 
 
-class _Coarsen(nn.Module):
-    def __init__(self, ratio: float) -> None:
-        super().__init__()
-        self.ratio = ratio
-
-    def forward(self, maps: Tensor) -> Tensor:
-        if maps.dim() != 4:
-            raise ValueError(
-                "architecture='pooling' needs a network with a pooling layer, or one that returns "
-                f"(N, C, H, W) maps, got shape {tuple(maps.shape)}."
-            )
-        height, width = (_nearest(size / self.ratio) for size in maps.shape[2:])
-        return nn.functional.adaptive_avg_pool2d(maps, (height, width))
+def _coarsened(maps: Tensor, ratio: float) -> Tensor:
+    if maps.dim() != 4:
+        raise ValueError(
+            "architecture='pooling' needs a network with a pooling layer, or one that returns "
+            f"(N, C, H, W) maps, got shape {tuple(maps.shape)}."
+        )
+    height, width = (_nearest(size / ratio) for size in maps.shape[2:])
+    return nn.functional.adaptive_avg_pool2d(maps, (height, width))
 
 
 def _nearest(size: float) -> int:

@@ -2,29 +2,33 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .._utils.checks import as_tensor, choice, integer
-from .._utils.layers import POOLS, last_layer, with_layer
+from .._utils.layers import output_tensor
 from ._features import MultiScaleFeatures
 from ._filters import ScaleSpace
+from ._resizing import find_resized_layer, scale_logits
 
 RULES = ("mean", "product")
 
 
-def fuse_decisions(logits: Tensor, rule: str = "mean") -> Tensor:
+def fuse_decisions(logits: Any, rule: str = "mean") -> Tensor:
     """One decision from those of several classifiers.
 
     Args:
-        logits: (scales, N, classes).
+        logits: (scales, N, classes), or a list with the output of each classifier.
         rule: "mean" averages the probabilities. "product" takes their geometric mean.
 
     Returns:
         (N, classes) log-probabilities, which `cross_entropy` takes as logits.
     """
     choice("rule", rule, RULES)
+    if isinstance(logits, (list, tuple)):
+        logits = torch.stack([output_tensor("each of logits", output) for output in logits])
     logits = as_tensor("logits", logits)
     if logits.dim() != 3:
         raise ValueError(f"logits must be (scales, N, classes), got shape {tuple(logits.shape)}.")
@@ -39,7 +43,49 @@ def _checked(features: MultiScaleFeatures) -> MultiScaleFeatures:
     return features
 
 
-class FeatureFusion(nn.Module):
+class _Output(dict[str, Tensor]):
+    """A dict, as `Trainer` wants, with the attributes of an output of `transformers`."""
+
+    logits = property(lambda self: self["logits"])
+    loss = property(lambda self: self.get("loss"))
+
+
+class _Classifier(nn.Module):
+    accepts_loss_kwargs = False  # tells `Trainer` that the loss is a mean over one batch
+
+    def _logits(self, x: Tensor, **kwargs: Any) -> Tensor:
+        raise NotImplementedError
+
+    def forward(
+        self,
+        x: Tensor | None = None,
+        *,
+        pixel_values: Tensor | None = None,
+        labels: Tensor | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """(N, classes) logits. Those of fused decisions are log-probabilities.
+
+        Args:
+            x: (N, C, H, W) images.
+            pixel_values: The images in place of `x`, as `transformers` names them.
+            labels: Targets for `cross_entropy`.
+            kwargs: Passed on to the network at each scale.
+
+        Returns:
+            The logits. With `pixel_values` or `labels`, a dict with "logits", and "loss" if there
+            are labels.
+        """
+        images = pixel_values if x is None else x
+        if images is None or (x is not None and pixel_values is not None):
+            raise TypeError("the images must be given once, as x or as pixel_values.")
+        logits = self._logits(images, **kwargs)
+        if labels is not None:
+            return _Output(loss=nn.functional.cross_entropy(logits, labels), logits=logits)
+        return logits if pixel_values is None else _Output(logits=logits)
+
+
+class FeatureFusion(_Classifier):
     """One linear classifier on the joined features. Its first call sets its input size.
 
     Args:
@@ -60,16 +106,13 @@ class FeatureFusion(nn.Module):
         self.features = _checked(features)
         self.classifier: nn.Linear = nn.LazyLinear(integer("n_classes", n_classes, 1))
 
-    def forward(self, x: Tensor) -> Tensor:
-        """(N, classes) logits.
+    n_classes = property(lambda self: self.classifier.out_features)
 
-        Args:
-            x: (N, C, H, W) images.
-        """
-        return self.classifier(self.features(x))
+    def _logits(self, x: Tensor, **kwargs: Any) -> Tensor:
+        return self.classifier(self.features(x, **kwargs))
 
 
-class DecisionFusion(nn.Module):
+class DecisionFusion(_Classifier):
     """A linear classifier for each scale, joined by `fuse_decisions`. The first call sizes them.
 
     Args:
@@ -90,57 +133,37 @@ class DecisionFusion(nn.Module):
         n_classes = integer("n_classes", n_classes, 1)
         self.classifiers = nn.ModuleList(nn.LazyLinear(n_classes) for _ in range(features.n_scales))
 
-    def per_scale(self, x: Tensor) -> Tensor:
+    n_classes = property(lambda self: self.classifiers[0].out_features)
+
+    def per_scale(self, x: Tensor, **kwargs: Any) -> Tensor:
         """Each scale's logits, (scales, N, classes), to train the classifiers apart.
 
         Args:
             x: (N, C, H, W) images.
+            kwargs: Passed on to the extractor.
         """
-        pairs = zip(self.classifiers, self.features.per_scale(x), strict=True)
+        pairs = zip(self.classifiers, self.features.per_scale(x, **kwargs), strict=True)
         return torch.stack([classify(features.flatten(1)) for classify, features in pairs])
 
-    def forward(self, x: Tensor) -> Tensor:
-        """(N, classes) log-probabilities.
-
-        Args:
-            x: (N, C, H, W) images.
-        """
-        return fuse_decisions(self.per_scale(x), self.rule)
+    def _logits(self, x: Tensor, **kwargs: Any) -> Tensor:
+        return fuse_decisions(self.per_scale(x, **kwargs), self.rule)
 
 
-class _KeepSize(nn.Module):
-    """Resizes a layer's output to the size that it had in the first view to use `sizes`."""
+class _Wrapped(_Classifier):
+    # The image size that was last looked at, and the layer whose output is resized at that size.
+    _size: tuple[int, ...] | None = None
+    _last: str | None = None
 
-    def __init__(self, layer: nn.Module, sizes: list[torch.Size]) -> None:
-        super().__init__()
-        self.layer, self.sizes, self.calls = layer, sizes, 0
-
-    def forward(self, x: Tensor) -> Tensor:
-        maps = self.layer(x)
-        if self.calls == len(self.sizes):
-            self.sizes.append(maps.shape[2:])
-        size = self.sizes[self.calls]
-        self.calls += 1
-        if maps.shape[2:] == size:
-            return maps
-        return nn.functional.interpolate(maps, size, mode="bilinear")
-
-
-class _Wrapped(nn.Module):
     def __init__(self, branches: MultiScaleFeatures, rule: str) -> None:
         super().__init__()
         self.branches, self.rule = branches, rule
-        self._last = branches._pool or last_layer(branches.extractors[0], (*POOLS, nn.Conv2d))
 
-    def forward(self, x: Tensor) -> Tensor:
-        logits = []
-        sizes: list[torch.Size] = []
-        for index, image in enumerate(self.branches._images(x)):
-            network = self.branches._network(index)
-            if self._last is not None:
-                layer = _KeepSize(network.get_submodule(self._last), sizes)
-                network = with_layer(network, self._last, layer)
-            logits.append(network(self.branches._resized(image, index)))
+    def _logits(self, x: Tensor, **kwargs: Any) -> Tensor:
+        images, kwargs = self.branches._images(x), {**self.branches._keywords, **kwargs}
+        if self._size != tuple(images.shape[-2:]):
+            self._last = find_resized_layer(self.branches, images[0], kwargs)
+            self._size = tuple(images.shape[-2:])
+        logits = scale_logits(self.branches, enumerate(images), self._last, kwargs)
         return fuse_decisions(torch.stack(logits), self.rule)
 
 
@@ -151,26 +174,30 @@ def wrap(
     *,
     ratios: Sequence[float] | None = None,
     rule: str = "mean",
+    mean: float | Sequence[float] | None = None,
+    std: float | Sequence[float] | None = None,
 ) -> nn.Module:
     """Make a trained classifier vote with itself over the scales, with no new weights.
 
-    Where a coarse scale gives smaller feature maps, the output of the last convolution or pooling
-    layer is resized, so that a head that flattens it still fits.
+    A head that flattens the feature maps needs them at one size, so a coarse scale's last maps are
+    resized for it. The first call at each image size tries on two images whether that is needed.
 
     Args:
-        model: A network from (N, C, H, W) images to (N, classes) logits. It is not changed.
-        architecture, scales, ratios: As in `MultiScaleFeatures`.
+        model: A network from (N, C, H, W) images to (N, classes) logits, which may come in a tuple,
+            a dict or an object with `logits`. It is not changed.
+        architecture, scales, ratios, mean, std: As in `MultiScaleFeatures`.
         rule: As in `fuse_decisions`.
 
     Returns:
-        A module from (N, C, H, W) images to (N, classes) log-probabilities.
+        A module from (N, C, H, W) images to (N, classes) log-probabilities. It is called as
+        `DecisionFusion` is, and passes other keywords on to `model`.
 
     Example:
         >>> wrap(multiscale.cnn("8C-8C-10F"))(torch.rand(2, 3, 32, 32)).shape
         torch.Size([2, 10])
     """
     choice("rule", rule, RULES)
-    branches = MultiScaleFeatures(model, architecture, scales, ratios=ratios)
+    branches = MultiScaleFeatures(model, architecture, scales, ratios=ratios, mean=mean, std=std)
     if architecture == "pooling" and branches._pool is None:
         raise ValueError("architecture='pooling' needs a model with a 2-D pooling layer.")
     if architecture != "uniform" and branches.ratios[0] != 1:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -54,6 +55,10 @@ class KMeansFeatures(Stored):
         self.pool = nn.MaxPool2d(integer("pool", pool, 1), ceil_mode=True)
         self.fitted = False
 
+    n_filters = property(lambda self: self.weight.shape[0])
+    in_channels = property(lambda self: self.weight.shape[1])
+    patch = property(lambda self: self.weight.shape[2])
+
     def get_extra_state(self) -> Tensor:
         return torch.tensor(self.fitted)
 
@@ -71,7 +76,8 @@ class KMeansFeatures(Stored):
         """Learn the filters from random patches.
 
         Args:
-            images: (N, in_channels, H, W), a tensor or an array.
+            images: (N, in_channels, H, W), a tensor or an array. Only the patches are read, so it
+                may be a memory map.
             patches: How many to draw, at least `n_filters`.
             iterations: The rounds of K-means.
             generator: The source of the random draws. By default torch's global one.
@@ -81,9 +87,9 @@ class KMeansFeatures(Stored):
         """
         count, iterations = len(self.bias), integer("iterations", iterations, 1)
         hint = "Each filter starts as a patch."
-        rows = self._draw(
-            self._checked(images), integer("patches", patches, count, hint=hint), generator
-        )
+        mapped = hasattr(images, "__array__") and not isinstance(images, Tensor)
+        images = self._checked(np.asarray(images) if mapped else as_tensor("images", images))
+        rows = self._draw(images, integer("patches", patches, count, hint=hint), generator)
         if not rows.isfinite().all():
             raise ValueError("images must be finite, got NaN or infinity.")
         with full_precision(rows.device):
@@ -123,7 +129,7 @@ class KMeansFeatures(Stored):
         """
         if not self.fitted:
             raise RuntimeError("KMeansFeatures has no filters yet. Call fit, or load a state dict.")
-        x, patch = self._scaled(self._checked(x)), self.weight.shape[-1]
+        x, patch = self._scaled(self._checked(as_tensor("images", x))), self.weight.shape[-1]
         first, second = (F.avg_pool2d(p.mean(1, keepdim=True), patch, 1) for p in (x, x * x))
         contrast = ((second - first * first).clamp_min(0) + _CONTRAST_FLOOR).rsqrt()
         # The filters are large and cancel on a flat patch, so they magnify any rounding of x.
@@ -132,9 +138,9 @@ class KMeansFeatures(Stored):
         maps = torch.addcmul(self.bias[:, None, None], response, contrast.to(self.bias.dtype))
         return self.pool(maps).relu()
 
-    def _checked(self, images: Any) -> Tensor:
-        images, (_, channels, patch, _) = as_tensor("images", images), self.weight.shape
-        if images.dim() != 4 or images.shape[1] != channels or min(images.shape[2:]) < patch:
+    def _checked(self, images: Any) -> Any:
+        _, channels, patch, _ = self.weight.shape
+        if images.ndim != 4 or images.shape[1] != channels or min(images.shape[2:]) < patch:
             raise ValueError(
                 f"images must be (N, {channels}, H, W) with H and W at least {patch}, got shape "
                 f"{tuple(images.shape)}."
@@ -145,13 +151,16 @@ class KMeansFeatures(Stored):
         values = pixels.to(math_dtype(self.weight.dtype))
         return values / 255 if pixels.dtype == torch.uint8 else values
 
-    def _draw(self, images: Tensor, count: int, generator: torch.Generator | None) -> Tensor:
+    def _draw(self, images: Any, count: int, generator: torch.Generator | None) -> Tensor:
         if len(images) == 0:
             raise ValueError("images must hold at least one image.")
-        patches = windows(images, self.weight.shape[-1])
-        device = "cpu" if generator is None else generator.device
-        index = tuple(
-            torch.randint(size, (count,), generator=generator, device=device).to(images.device)
-            for size in patches.shape[:3]
-        )
-        return self._scaled(patches[index].flatten(1).to(self.weight.device))
+        side, device = self.weight.shape[-1], "cpu" if generator is None else generator.device
+        places = len(images), images.shape[2] - side + 1, images.shape[3] - side + 1
+        index = [torch.randint(n, (count,), generator=generator, device=device) for n in places]
+        if isinstance(images, Tensor):
+            patches = windows(images, side)[tuple(part.to(images.device) for part in index)]
+        else:
+            view = np.lib.stride_tricks.sliding_window_view(images, (side, side), axis=(2, 3))
+            image, row, column = (part.cpu().numpy() for part in index)
+            patches = as_tensor("images", view[image, :, row, column])
+        return self._scaled(patches.flatten(1).to(self.weight.device))

@@ -1,6 +1,6 @@
 """The L2-SVM that the thesis puts on its features (section 4.4)."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from .._utils.checks import as_tensor, integer, number
 
 
 def fit_svm(
-    features: Any, labels: Any, C: Sequence[float] = (0.1, 0.3, 1, 3, 10), folds: int = 3
+    features: Any, labels: Any, C: float | Sequence[float] = (0.1, 0.3, 1, 3, 10), folds: int = 3
 ) -> nn.Linear:
     """Train scikit-learn's `LinearSVC` with a cross-validated C. Needs the `sklearn` extra.
 
@@ -20,7 +20,7 @@ def fit_svm(
     Args:
         features: (N, ...) features, which are flattened.
         labels: (N,) class numbers from 0, each of which occurs at least `folds` times.
-        C: The values to choose from. One value skips the cross-validation.
+        C: One number, or the values to choose from. One value skips the cross-validation.
         folds: The number of stratified folds.
 
     Returns:
@@ -36,7 +36,9 @@ def fit_svm(
     from sklearn.svm import LinearSVC
 
     features, labels = as_tensor("features", features).detach(), as_tensor("labels", labels).cpu()
-    values = [number("each of C", value, 1e-300) for value in C]
+    given = C.tolist() if hasattr(C, "tolist") else C
+    given = given if isinstance(given, Iterable) else [given]
+    values = [number("each of C", value, 1e-300) for value in given]
     if not values:
         raise ValueError("C must hold at least one value.")
     _check(features, labels, integer("folds", folds, 2) if len(values) > 1 else 1)

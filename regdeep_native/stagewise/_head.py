@@ -1,66 +1,120 @@
 """Finds a network's classifier, and makes it anew for another image size."""
 
-import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
-from .._utils.layers import evaluating, submodule
+from .._utils.layers import evaluating, output_tensor, submodule
+from ._renewal import renew, undone_on_failure
+
+_FLATTEN = "Flatten its features with x.flatten(1) and no fixed size."
 
 
 class _Trace(NamedTuple):
     calls: list[tuple[nn.Module, bool]]  # layers with parameters, and whether they took flat rows
     widths: dict[nn.Linear, int]  # the inputs of linear layers that had another width
-    classes: int
+    scores: torch.Size
 
 
-def _trace(model: nn.Module, images: Tensor) -> _Trace:
+def _layers(model: nn.Module) -> list[nn.Module]:
+    """Its layers, without the modules that compute a parametrized weight."""
+    lists = [m for m in model.modules() if isinstance(m, parametrize.ParametrizationList)]
+    inner = {layer for modules in lists for layer in modules.modules()}
+    return [layer for layer in model.modules() if layer not in inner]
+
+
+def _trace(model: nn.Module, inputs: Tensor, kwargs: Mapping[str, Any]) -> _Trace:
     """One pass that changes nothing. A linear layer whose input does not fit is given zeros."""
     calls: list[tuple[nn.Module, bool]] = []
     widths: dict[nn.Linear, int] = {}
 
     def watch(layer: nn.Module, args: tuple[Any, ...]) -> Tensor | None:
         flat = bool(args) and isinstance(args[0], Tensor) and args[0].dim() == 2
-        calls.append((layer, flat))
+        calls.append((layer, flat and args[0].is_floating_point()))
         if not flat or not isinstance(layer, nn.Linear) or args[0].shape[1] == layer.in_features:
             return None
         widths[layer] = args[0].shape[1]
         return args[0].new_zeros((len(args[0]), layer.in_features))
 
-    advice = "Flatten its features with x.flatten(1) and no fixed size, or use larger sizes."
+    given = f"{'images' if inputs.dim() == 4 else 'inputs'} of shape {tuple(inputs.shape)}"
     with evaluating(model) as hooks:
-        for layer in model.modules():
-            if next(layer.parameters(recurse=False), None) is not None:
+        for layer in _layers(model):
+            if any(
+                p is not None for p in layer._parameters.values()
+            ) or parametrize.is_parametrized(layer):
                 hooks.enter_context(layer.register_forward_pre_hook(watch))
         try:
-            scores = model(images)
-        except RuntimeError as error:
+            output = model(inputs, **kwargs)
+        except Exception as error:
+            advice = f" {_FLATTEN}" * ("is invalid for input of size" in str(error))
             raise ValueError(
-                f"the model fails on images of shape {tuple(images.shape)}: {error}. {advice}"
+                f"the model fails on {given} with {type(error).__name__}: "
+                f"{str(error).rstrip('.')}.{advice}"
             ) from error
-    if not isinstance(scores, Tensor) or scores.dim() < 2 or len(scores) != len(images):
+    scores = output_tensor("the model", output).shape
+    if len(scores) < 2 or scores[0] != len(inputs):
+        advice = f" {_FLATTEN}" * (len(scores) == 2)
         raise ValueError(
-            f"the model must give a row of scores for each of {len(images)} images of shape "
-            f"{tuple(images.shape[1:])}. {advice}"
+            f"the model must give a row of scores for each of its {given}, got shape "
+            f"{tuple(scores)}.{advice}"
         )
-    return _Trace(calls, widths, scores.shape[1])
+    return _Trace(calls, widths, scores)
 
 
-def _last_flat_layers(calls: list[tuple[nn.Module, bool]]) -> list[nn.Module]:
-    """From the first linear layer after the last feature map. In a flat network, the last one."""
-    maps = [index for index, (_, flat) in enumerate(calls) if not flat]
-    tail = [layer for layer, _ in calls[maps[-1] + 1 if maps else 0 :]]
-    linear = [index for index, layer in enumerate(tail) if isinstance(layer, nn.Linear)]
-    return tail[linear[0 if maps else -1] :] if linear else []
+def _scores_tokens(trace: _Trace) -> bool:
+    """Whether the scores are (N, ..., classes), as a linear layer gives them for a sequence."""
+    last = trace.calls[-1][0] if trace.calls else None
+    if len(trace.scores) == 2 or not isinstance(last, nn.Linear):
+        return False
+    return last.out_features == trace.scores[-1] and (
+        len(trace.scores) == 3 or last.out_features != trace.scores[1]
+    )
+
+
+def _classifier(trace: _Trace) -> list[nn.Module]:
+    """From the first linear layer after the last feature map. In a flat network, the last one.
+
+    Without such a layer, the last one that acts on each token or pixel alone.
+    """
+    maps = [index for index, (_, flat) in enumerate(trace.calls) if not flat]
+    tail = [layer for layer, _ in trace.calls[maps[-1] + 1 if maps else 0 :]]
+    if linear := [index for index, layer in enumerate(tail) if isinstance(layer, nn.Linear)]:
+        return tail[linear[0 if maps else -1] :]
+    return [
+        last
+        for last, _ in trace.calls[-1:]
+        if (isinstance(last, nn.Linear) and last.out_features in trace.scores[1:])
+        or (
+            isinstance(last, nn.modules.conv._ConvNd)
+            and set(last.kernel_size) == {1}
+            and last.out_channels == trace.scores[1]
+        )
+    ]
 
 
 class Head:
-    """A network's classifier, with the width of its input at each stage."""
+    """A network's classifier, with the width of its input at each stage.
+
+    Args:
+        model, names, kwargs: The `model`, `head` and `kwargs` of `Stages`.
+        examples: Each stage's inputs.
+        kept: Whether each stage keeps the classifier that it finds.
+        may_keep: Whether a classifier that cannot be renewed is kept, and not refused.
+    """
+
+    kept: Sequence[bool] = ()  # empty if it was pickled by a release that never kept one
 
     def __init__(
-        self, model: nn.Module, names: str | Sequence[str] | None, examples: Sequence[Tensor]
+        self,
+        model: nn.Module,
+        names: str | Sequence[str] | None,
+        examples: Sequence[Tensor],
+        kwargs: Mapping[str, Any],
+        kept: Sequence[bool],
+        may_keep: bool,
     ) -> None:
         if any(map(nn.parameter.is_lazy, model.parameters())):
             raise ValueError("the model has lazy layers. Call it once first.")
@@ -68,36 +122,64 @@ class Head:
             submodule("head", model, n)
             for n in ([names] if isinstance(names, str) else names or [])
         ]
-        traces = list(map(functools.partial(_trace, model), examples))
-        inside = [layer for root in roots for layer in root.modules()]
-        found = _last_flat_layers(traces[-1].calls) if names is None else inside
+        traces = [_trace(model, example, kwargs) for example in examples]
+        inside = [layer for root in roots for layer in _layers(root)]
+        found = _classifier(traces[-1]) if names is None else inside
         self.layers: list[Any] = [m for m in dict.fromkeys(found) if hasattr(m, "reset_parameters")]
-        if not self.layers:
-            raise ValueError("the model's classifier was not found. Pass its layer's name as head.")
-        self.classes = traces[-1].classes
+        if not self.layers and not all(kept):
+            raise ValueError(
+                "the model's classifier was not found. Pass its layer's name as head, or "
+                "keep_head=True."
+            )
+        tied = self._tied(model)
+        if tied and not all(kept) and not may_keep:
+            raise ValueError(
+                f"the classifier shares {tied!r} with the features, so it cannot be renewed. Pass "
+                "keep_head=True, or untie it."
+            )
+        self.kept = [keeps or bool(tied) for keeps in kept]
+        self.classes_last = _scores_tokens(traces[-1])
+        self.classes = traces[-1].scores[-1 if self.classes_last else 1]
+        self.scores = [trace.scores for trace in traces]
         self._widths = [
             {m: trace.widths.get(m, m.in_features) for m in self.layers if isinstance(m, nn.Linear)}
             for trace in traces
         ]
+        self._check_widths(model, traces)
+
+    def _tied(self, model: nn.Module) -> str | None:
+        inside = {inner for layer in self.layers for inner in layer.modules()}
+        own = {param for layer in self.layers for param in layer.parameters()}
+        for place, layer in model.named_modules():
+            for name, param in layer.named_parameters(place, recurse=False):
+                if param in own and layer not in inside:
+                    return name
+        return None
+
+    def _check_widths(self, model: nn.Module, traces: list[_Trace]) -> None:
         for name, layer in model.named_modules():
-            if layer not in self.layers and any(layer in trace.widths for trace in traces):
+            if not any(layer in trace.widths for trace in traces):
+                continue
+            if layer not in self.layers:
                 raise ValueError(
                     f"the input of {name!r} changes with the image size, so it cannot be carried "
                     "over. Name it in head."
                 )
+            widths = [layer.in_features, *(stage[layer] for stage in self._widths)]
+            for stage, keeps in enumerate(self.kept):
+                if keeps and widths[stage] != widths[stage + 1]:
+                    raise ValueError(
+                        f"stage {stage} cannot keep the head: {name!r} has {widths[stage]} inputs "
+                        f"and would get {widths[stage + 1]}. Pool the features to a fixed size, or "
+                        "set keep_head to False for that stage."
+                    )
 
-    def shapes(self, stage: int) -> dict[Tensor, tuple[int, int]]:
-        """The shape that each linear weight has at `stage`."""
-        return {m.weight: (m.out_features, width) for m, width in self._widths[stage].items()}
+    def keeps(self, stage: int) -> bool:
+        return bool(self.kept) and self.kept[stage]
 
-    def renew(self, stage: int) -> None:
-        """Gives the layers new parameters, so that no old optimizer or gradient refers to them."""
-        shapes = self.shapes(stage)
-        for layer in self.layers:
-            for name, old in list(layer.named_parameters(recurse=False)):
-                values = old.new_empty(shapes[old]) if old in shapes else torch.clone(old.detach())
-                setattr(layer, name, nn.Parameter(values, old.requires_grad))
-        for layer, width in self._widths[stage].items():
-            layer.in_features = width
-        for layer in self.layers:
-            layer.reset_parameters()
+    def renew(self, stage: int, seed: int) -> None:
+        """New parameters, which depend on nothing but the seed and the stage."""
+        with torch.random.fork_rng(devices=[]), undone_on_failure(self.layers):
+            torch.default_generator.manual_seed(seed + stage)
+            for layer in self.layers:
+                renew(layer, self._widths[stage].get(layer))

@@ -1,61 +1,21 @@
 """One stage: what it shows of the inputs, the labels and the training set (section 6.3.3)."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.utils.data import Subset
+from torch.utils.data import Subset, default_collate
 
-from .. import _kernels, ops, optim
-from .._utils.checks import as_tensor, integer, number
-from .._utils.layers import subsample
+from .. import ops, optim
+from .._utils.checks import as_tensor, integer
+from .._utils.layers import Channels, filter_normalised, subsample
 from ._progress import Progress
-
-
-def soften_labels(labels: Any, n_classes: int, softness: float, teacher: Any = None) -> Tensor:
-    """Soft targets for `cross_entropy`, between the true labels and a smoother labelling.
-
-    The share `softness` of each label is spread over all classes. With a teacher, the result is
-    the geometric mean of that and the teacher's probabilities, which weigh `softness` (section
-    7.2.2). A geometric mean with unsmoothed labels would be one-hot again.
-
-    Args:
-        labels: (N,) class numbers.
-        n_classes: The number of classes.
-        softness: From 0, the true labels, to 1, uniform labels or the teacher's.
-        teacher: (N, n_classes) logits. Divide them by a temperature to soften them more.
-
-    Returns:
-        (N, n_classes) probabilities.
-
-    Example:
-        >>> soften_labels(torch.tensor([1]), 2, 0.2)
-        tensor([[0.1000, 0.9000]])
-    """
-    labels, n_classes = as_tensor("labels", labels), integer("n_classes", n_classes, 1)
-    softness = number("softness", softness, 0.0, 1.0)
-    message = f"labels must be one class number from 0 to {n_classes - 1} for each row."
-    if labels.dim() != 1:
-        raise ValueError(message)
-    matches = labels[:, None] == torch.arange(n_classes, device=labels.device)
-    targets, known = matches * (1 - softness) + softness / n_classes, matches.any(1, keepdim=True)
-    if labels.is_cuda:
-        message = "labels must be one class number from 0 to n_classes - 1 for each row."
-        targets += _kernels.taint(known, 1, 1, message)
-    elif labels.is_cpu and not known.all():
-        raise ValueError(message)
-    if teacher is None:
-        return targets
-    teacher = as_tensor("teacher", teacher).detach().to(targets)
-    if teacher.shape != targets.shape:
-        raise ValueError(
-            f"teacher must have shape {tuple(targets.shape)}, got {tuple(teacher.shape)}."
-        )
-    return ((1 - softness) * targets.log() + softness * teacher).softmax(1) if softness else targets
+from ._targets import Layout, stage_targets
+from ._targets import soften_labels as soften_labels  # where pickles of release 2bfe8eb find it
 
 
 class Stage:
@@ -71,9 +31,15 @@ class Stage:
         scale: The iterations of the bilateral filter on its images.
         softness: That of its labels, as in `soften_labels`.
         fraction: Its share of the training set.
+        kwargs: The keywords to call the model with: those given to `Stages`, and
+            `interpolate_pos_encoding` for a model that needs it at other sizes.
     """
 
     _progress: Progress  # given by Stages, and left out of a pickle
+    kwargs: Mapping[str, Any] = {}
+    _mean: Channels = None
+    _std: Channels = None
+    _layout = Layout()
 
     def __init__(
         self,
@@ -100,15 +66,17 @@ class Stage:
         """The images, filtered to this stage's scale and then sub-sampled to its size.
 
         Args:
-            images: (C, H, W) or (N, C, H, W), at full size.
+            images: (C, H, W) or (N, C, H, W), at full size. A stage that has neither a size nor a
+                scale returns any other input as it is.
         """
         images = as_tensor("images", images)
         if images.dim() not in (3, 4):
+            if self.size is None and not self.scale:
+                return images
             raise ValueError(
                 f"images must be (C, H, W) or (N, C, H, W), got {tuple(images.shape)}."
             )
-        if self.scale:
-            images = ops.bilateral_scale_space(images, (self.scale,), **self._bilateral)[0]
+        images = filter_normalised(self._filtered, images, self._mean, self._std)
         if self.size is None:
             return images
         return (
@@ -117,13 +85,47 @@ class Stage:
             else subsample(images[None], self.size)[0]
         )
 
-    def targets(self, labels: Any, teacher: Any = None) -> Tensor:
-        """`soften_labels` at this stage's softness, (N, classes).
+    def _filtered(self, images: Tensor) -> Tensor:
+        if not self.scale:
+            return images
+        return ops.bilateral_scale_space(images, (self.scale,), **self._bilateral)[0]
+
+    def targets(self, labels: Any, teacher: Any = None, *, ignore_index: int = -100) -> Tensor:
+        """`soften_labels` at this stage's softness, in the shape of the model's scores.
+
+        That is (N, classes), (N, tokens, classes) or (N, classes, H, W). Full-size masks are
+        sub-sampled to the size of this stage's scores.
 
         Args:
-            labels, teacher: As in `soften_labels`.
+            labels: As in `soften_labels`, for a batch or for one sample. Rows may be one-hot
+                integers, and masks may have a channel.
+            teacher, ignore_index: As in `soften_labels`.
         """
-        return soften_labels(labels, self._classes, self.softness, teacher)
+        return stage_targets(
+            labels, self._classes, self.softness, teacher, ignore_index, self._layout, self.size
+        )
+
+    def collate(self, samples: Sequence[Any]) -> Any:
+        """A batch with this stage's inputs: a `collate_fn`, or the `data_collator` of `Trainer`.
+
+        Args:
+            samples: Images, tuples that start with one, or dicts. In a dict "pixel_values" are the
+                images, "label" becomes "labels", and those of `kwargs` that are not tensors are
+                added. Labels stay as they are.
+        """
+        batch = default_collate(list(samples))
+        if isinstance(batch, Tensor):
+            return self.inputs(batch)
+        if not isinstance(batch, Mapping):
+            return [self.inputs(batch[0]), *batch[1:]]
+        batch = {"labels" if key == "label" else key: value for key, value in batch.items()}
+        if "pixel_values" in batch:
+            batch["pixel_values"] = self.inputs(batch["pixel_values"])
+        elif self.size is not None or self.scale:
+            raise ValueError(
+                f"samples must hold their images as 'pixel_values', got {list(batch)}."
+            )
+        return batch | {k: v for k, v in self.kwargs.items() if not isinstance(v, Tensor)}
 
     def subset(self, data: Any, order: Any = None) -> Any:
         """This stage's share of a tensor, an array or a dataset. It holds every smaller share.
@@ -154,7 +156,7 @@ class Stage:
     def anchor(self, optimizer: Optimizer, anchor_beta: float, anchor_period: int = 1) -> Optimizer:
         """`optim.AnchoredDecay` toward the features of the previous stage. Call it before training.
 
-        The new classifier has no anchor, and the first stage returns `optimizer` as it is.
+        A new classifier has no anchor, and the first stage returns `optimizer` as it is.
 
         Args:
             optimizer: This stage's optimizer.
@@ -175,6 +177,6 @@ class Stage:
         Args:
             count: The stage's epochs in all.
             stateful: This stage's optimizer, scheduler and the like. `Stages.state_dict` saves
-                them, and a resumed run restores them here.
+                them, and a resumed run restores them here, along with torch's random state.
         """
         return self._progress.epochs(self.index, integer("count", count, 0), stateful)

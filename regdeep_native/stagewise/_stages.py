@@ -1,38 +1,58 @@
 """The schedule of stages, and its checkpoints."""
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from .._args.bilateral import MAX_SCALE
 from .._utils.checks import as_tensor, integer, number
-from .._utils.layers import check_module
+from .._utils.layers import (
+    any_size_keywords,
+    check_module,
+    device_of,
+    keyword_rows,
+    per_channel,
+    warn_if_normalised,
+)
 from .._utils.stored import FORMAT, check_format
 from ._head import Head
-from ._progress import Progress
+from ._progress import Progress, random_state
+from ._renewal import undone_on_failure
 from ._stage import Stage
+from ._targets import Layout
 
 
 class Stages:
     """Takes a model through stages that show it more and more of the data.
 
     Each turn of a loop over it keeps the model's features, gives it a new classifier of the right
-    size, and yields a `Stage`. Build the optimizer inside the loop, which also restarts the decay
-    clock. Give one or more of the four schedules, each with a value for every stage.
+    size unless it keeps that too, and yields a `Stage`. Build the optimizer inside the loop, which
+    also restarts the decay clock. Give one or more of the four schedules, each with a value for
+    every stage.
 
     Args:
-        model: The network, which is changed in place. Wrap it for DDP inside the loop.
-        example: A batch of full-size images, as the model takes them.
+        model: The network, which is changed in place. Wrap it for DDP inside the loop. Its scores
+            may come in a tuple, a dict or an object with `logits`.
+        example: A batch of full-size images, as the model takes them. Without `sizes` and `scales`
+            it may be any batch, such as one of tokens.
         sizes: Image sizes: the shorter side, or (height, width). The thesis has 14, 16, 20, 23, 32.
         scales: Iterations of the bilateral filter, such as 13, 7, 3, 1, 0.
         softness: That of the labels, such as 0.4, 0.2, 0.
         fractions: Shares of the training set, such as 0.25, 0.5, 1.
         head: The name or names of the classifier's layers. By default, the linear layers after the
-            last feature map, and those between them.
+            last feature map, and those between them. Without any, the last linear layer or 1 × 1
+            convolution.
+        keep_head: True keeps the classifier, as progressive resizing does, and False renews it.
+            Give one value, or one for every stage. By default it is kept where only the fraction
+            changes, and if it is tied to the features.
         bilateral: Keywords for `ops.bilateral_scale_space`.
+        mean, std: What the images were normalised with, as in `multiscale.MultiScaleFeatures`.
         seed: Fixes the order in which samples join the training set.
+        kwargs: Passed on to the model when it is tried on `example`, and kept as `Stage.kwargs`.
 
     Example:
         >>> model, x = multiscale.cnn("8C-10F"), torch.rand(4, 3, 32, 32)
@@ -54,15 +74,23 @@ class Stages:
         head: str | Sequence[str] | None = None,
         bilateral: Mapping[str, Any] | None = None,
         seed: int = 0,
+        keep_head: bool | Sequence[bool] | None = None,
+        mean: float | Sequence[float] | None = None,
+        std: float | Sequence[float] | None = None,
+        **kwargs: Any,
     ) -> None:
         check_module("model", model)
         if isinstance(model, nn.parallel.DistributedDataParallel):
             raise ValueError(
                 "model must not be in DDP yet. Wrap it anew inside the loop of stages."
             )
-        example = as_tensor("example", example)[:2]
-        if example.dim() != 4 or len(example) == 0:
-            raise ValueError(f"example must be (N, C, H, W) images, got {tuple(example.shape)}.")
+        whole = example if isinstance(example, np.ndarray) else as_tensor("example", example)
+        images = sizes is not None or scales is not None
+        if (whole.ndim != 4 if images else whole.ndim < 2) or len(whole) == 0:
+            wanted = "(N, C, H, W) images, for sizes or scales" if images else "a batch of inputs"
+            raise ValueError(f"example must be {wanted}, got shape {tuple(whole.shape)}.")
+        example = as_tensor("example", whole[:2])
+        example = example.to(device_of(model, example))
         given = {"sizes": sizes, "scales": scales, "softness": softness, "fractions": fractions}
         lengths = {name: len(values) for name, values in given.items() if values is not None}
         if len(set(lengths.values())) != 1 or 0 in lengths.values():
@@ -84,8 +112,37 @@ class Stages:
             Stage(index, *row, self._bilateral, self._seed)
             for index, row in enumerate(self._schedule)
         ]
+        normalisation = per_channel("mean", mean, -1e30), per_channel("std", std, 1e-30)
+        if (
+            scales is not None
+            and normalisation == (None, None)
+            and "sigma_range" not in self._bilateral
+        ):
+            warn_if_normalised(example)
+        kwargs = kwargs if sizes is None else any_size_keywords(model) | kwargs
+        for stage in self._stages:
+            stage.kwargs, (stage._mean, stage._std) = kwargs, normalisation
+        automatic = keep_head is None and head is None
+        found = Head(
+            model,
+            head,
+            [stage.inputs(example) for stage in self._stages],
+            keyword_rows(kwargs, len(whole), slice(2), example.device),
+            self._same_task(list(lengths)) if automatic else _flags(keep_head, len(self)),
+            automatic,
+        )
+        for stage, shape in zip(self._stages, found.scores, strict=True):
+            maps = tuple(shape[2:]) if len(shape) == 4 else None
+            stage._layout = Layout(len(shape), found.classes_last, maps, tuple(example.shape[2:]))
         self.model = model
-        self._share(Progress(model, Head(model, head, [s.inputs(example) for s in self._stages])))
+        self._share(Progress(model, found, seed=int(torch.randint(2**62, (), device="cpu"))))
+
+    def _same_task(self, given: list[str]) -> list[bool]:
+        """Whether each stage differs from the one before in nothing but its share of the data."""
+        if given == ["fractions"]:
+            return [True] * len(self)
+        pairs = itertools.pairwise(self._schedule)
+        return [False, *(old[:3] == new[:3] and old != new for old, new in pairs)]
 
     def _share(self, progress: Progress) -> None:
         self._progress = progress
@@ -116,7 +173,7 @@ class Stages:
             progress.ended = True
 
     def state_dict(self) -> dict[str, Any]:
-        """The model, the place in the schedule, and what `Stage.epochs` was given.
+        """The model, the place in the schedule, torch's random state, and what `Stage.epochs` got.
 
         Save it at the end of an epoch: the epoch that is running counts as done.
         """
@@ -128,6 +185,8 @@ class Stages:
             "place": (progress.index, progress.epoch, progress.ended),
             "model": self.model.state_dict(),
             "stateful": [item.state_dict() for item in progress.stateful] or progress.saved,
+            "head_seed": progress.seed,
+            "random": progress.random or random_state(),
         }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -145,25 +204,29 @@ class Stages:
                 f"{state_dict['seed']}, but this run has {self._schedule} and {self._seed}."
             )
         progress, index, saved = self._progress, state_dict["place"][0], state_dict["model"]
-        shapes = progress.head.shapes(index) if index >= 0 else {}
-        own = self.model.state_dict(keep_vars=True)
-        for name in {**own, **saved}:
-            value = own.get(name)
-            if (
-                name not in own
-                or name not in saved
-                or (
-                    isinstance(value, Tensor)
-                    and shapes.get(value, value.shape) != saved[name].shape
-                )
-            ):
-                raise ValueError(f"the checkpoint is of another model: {name!r} does not fit.")
-        if index >= 0:
-            with torch.random.fork_rng(devices=[]):
-                progress.head.renew(index)
-        self.model.load_state_dict(saved)
+        with undone_on_failure(progress.head.layers):
+            if not all(progress.head.keeps(stage) for stage in range(index + 1)):
+                progress.head.renew(index, progress.seed)
+            own = self.model.state_dict()
+            for name in {**own, **saved}:
+                shapes = [getattr(state.get(name), "shape", None) for state in (own, saved)]
+                if name not in own or name not in saved or shapes[0] != shapes[1]:
+                    raise ValueError(f"the checkpoint is of another model: {name!r} does not fit.")
+            self.model.load_state_dict(saved)
         progress.index, progress.epoch, progress.ended = state_dict["place"]
         progress.stateful, progress.saved = (), state_dict["stateful"]
+        progress.seed = state_dict.get("head_seed", progress.seed)
+        progress.random = state_dict.get("random")
+
+
+def _flags(keep_head: Any, count: int) -> list[bool]:
+    flags = np.asarray(False if keep_head is None else keep_head)
+    if flags.shape not in ((), (count,)) or flags.dtype.kind not in "biu":
+        raise ValueError(
+            f"keep_head must be True or False, or one of them for each of {count} stages, got "
+            f"{keep_head!r}."
+        )
+    return [bool(flag) for flag in np.broadcast_to(flags, count)]
 
 
 def _size(size: Any, full: Sequence[int]) -> tuple[int, int]:

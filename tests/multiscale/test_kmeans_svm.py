@@ -1,5 +1,6 @@
 """The unsupervised pipeline of section 4.4."""
 
+import numpy as np
 import pytest
 import torch
 from torch.nn import functional as F
@@ -93,3 +94,18 @@ def test_bad_input(call, message):
     pytest.importorskip("sklearn")
     with pytest.raises((ValueError, RuntimeError), match=message):
         call()
+
+
+def test_a_memory_map_is_not_copied(tmp_path):
+    images = stripes(20)[0]
+    np.save(tmp_path / "images.npy", images.numpy())
+    mapped = np.load(tmp_path / "images.npy", mmap_mode="r")
+    same(fitted(mapped).state_dict(), fitted(images).state_dict())
+    # 256 TB, which no copy could hold.
+    assert fitted(np.broadcast_to(mapped[0, :, ::-1], (2**40, 1, 16, 16))).fitted
+
+
+@pytest.mark.parametrize("c", [2, np.float32(2), torch.tensor(2), np.array([2])])
+def test_one_value_of_c(c):
+    pytest.importorskip("sklearn")
+    assert multiscale.fit_svm(torch.rand(4, 2), torch.arange(4) % 2, c).C == 2

@@ -1,0 +1,172 @@
+"""Soft targets from labels in any of their usual forms (sections 6.3.3 and 7.2.2)."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .. import _kernels
+from .._utils.checks import as_tensor, integer, math_dtype, number
+from .._utils.layers import output_tensor
+
+
+class Layout(NamedTuple):
+    """How a model lays out its scores at one stage."""
+
+    dims: int = 2
+    classes_last: bool = False
+    map_size: tuple[int, ...] | None = None  # that of (N, classes, H, W) scores
+    image_size: tuple[int, ...] | None = None  # that of the images before any stage resizes them
+
+
+def soften_labels(
+    labels: Any, n_classes: int, softness: float, teacher: Any = None, *, ignore_index: int = -100
+) -> Tensor:
+    """Soft targets for `cross_entropy`, between the true labels and a smoother labelling.
+
+    The share `softness` of each label is spread over all classes. With a teacher, the result is
+    the geometric mean of that and the teacher's probabilities, which weigh `softness` (section
+    7.2.2). A geometric mean with unsmoothed labels would be one-hot again.
+
+    Args:
+        labels: Class numbers: one, (N,), or masks (N, ...). Or floating-point probabilities, such
+            as mixup's: (n_classes,) or (N, n_classes, ...). Whole numbers in one dimension are
+            always classes.
+        n_classes: The number of classes.
+        softness: From 0, the true labels, to 1, uniform labels or the teacher's.
+        teacher: Logits of the result's shape, or a model's output that holds them. Divide them by a
+            temperature to soften them more.
+        ignore_index: A label that gets a row of zeros, and so no loss. The mean that
+            `cross_entropy` takes still counts that row.
+
+    Returns:
+        (N, n_classes, ...) probabilities, or (n_classes,) for one label.
+
+    Example:
+        >>> soften_labels(torch.tensor([1, -100]), 2, 0.2)
+        tensor([[0.1000, 0.9000],
+                [0.0000, 0.0000]])
+    """
+    labels, n_classes = _as_labels(labels), integer("n_classes", n_classes, 1)
+    soft = _is_one_distribution(labels, n_classes) or (
+        labels.is_floating_point() and labels.dim() > 1
+    )
+    single = labels.dim() == int(soft)
+    teacher = _as_logits(teacher)
+    if single:
+        labels, teacher = labels[None], None if teacher is None else teacher[None]
+    targets = _softened(labels, soft, n_classes, softness, teacher, ignore_index)
+    return targets[0] if single else targets
+
+
+def stage_targets(
+    labels: Any,
+    n_classes: int,
+    softness: float,
+    teacher: Any,
+    ignore_index: int,
+    layout: Layout,
+    size: tuple[int, int] | None,
+) -> Tensor:
+    """`soften_labels`, in the layout and at the size of the model's scores."""
+    labels, teacher = _as_labels(labels), _as_logits(teacher)
+    if labels.dim() == 0 or (layout.dims == 2 and labels.dim() <= 2):
+        one_hot = labels.dim() == 2 and labels.shape[1] == n_classes
+        if one_hot and not labels.is_floating_point():
+            labels = labels.float()
+        elif labels.shape[1:] == (1,) and not one_hot:
+            labels = labels[:, 0]
+        return soften_labels(labels, n_classes, softness, teacher, ignore_index=ignore_index)
+
+    dims = max(layout.dims, labels.dim() + 1) if layout.dims == 2 else layout.dims
+    if labels.dim() == dims and labels.shape[1] == 1 < n_classes and not layout.classes_last:
+        labels = labels[:, 0]  # masks with a channel
+    soft = labels.dim() == dims or (
+        labels.is_floating_point()
+        and labels.dim() == dims - 1
+        and labels.shape[-1 if layout.classes_last else 0] == n_classes
+        and not _is_whole(labels)
+    )
+    single = labels.dim() == dims - 2 + soft
+    if single:
+        labels, teacher = labels[None], None if teacher is None else teacher[None]
+    if layout.classes_last:
+        labels = labels.movedim(-1, 1) if soft else labels
+        teacher = None if teacher is None else teacher.movedim(-1, 1)
+    elif labels.dim() == 3 + soft and (size or labels.shape[-2:] == layout.image_size):
+        labels = _nearest(labels, layout.map_size or size)
+    targets = _softened(labels, soft, n_classes, softness, teacher, ignore_index)
+    targets = targets.movedim(1, -1).contiguous() if layout.classes_last else targets
+    return targets[0] if single else targets
+
+
+def _nearest(maps: Tensor, size: tuple[int, ...] | None) -> Tensor:
+    """The pixel at the centre of each new one. Classes cannot be averaged."""
+    for dim, new in zip((-2, -1), size or (), strict=False):
+        if (old := maps.shape[dim]) != new:
+            centres = (2 * torch.arange(new, device=maps.device) + 1) * old // (2 * new)
+            maps = maps.index_select(dim, centres)
+    return maps
+
+
+def _as_labels(labels: Any) -> Tensor:
+    labels = as_tensor("labels", labels if hasattr(labels, "shape") else np.asarray(labels))
+    return labels if labels.is_floating_point() else labels.long()
+
+
+def _as_logits(teacher: Any) -> Tensor | None:
+    if teacher is None:
+        return None
+    logits = teacher if hasattr(teacher, "shape") else output_tensor("teacher", teacher)
+    return as_tensor("teacher", logits).detach()
+
+
+def _is_whole(labels: Tensor) -> bool:
+    return bool((labels == labels.round()).all())
+
+
+def _is_one_distribution(labels: Tensor, n_classes: int) -> bool:
+    return labels.is_floating_point() and labels.shape == (n_classes,) and not _is_whole(labels)
+
+
+def _softened(
+    labels: Tensor,
+    soft: bool,
+    n_classes: int,
+    softness: float,
+    teacher: Tensor | None,
+    ignore_index: int,
+) -> Tensor:
+    """Of (N, ...) classes, or (N, n_classes, ...) probabilities."""
+    softness = number("softness", softness, 0.0, 1.0)
+    if soft:
+        if labels.shape[1] != n_classes:
+            raise ValueError(
+                f"labels as probabilities must have {n_classes} classes, got shape "
+                f"{tuple(labels.shape)}. Class numbers in more than one dimension must be integers."
+            )
+        shares = labels.to(math_dtype(labels.dtype))
+        total = shares.sum(1, keepdim=True)
+        counted = total != 0
+        known = (shares >= 0).all(1, keepdim=True) & (((total - 1).abs() < 0.02) | ~counted)
+        message = "labels as probabilities must be at least 0, and sum to 1 or to 0 in each row."
+    else:
+        ignore_index = integer("ignore_index", ignore_index, -(2**62))
+        classes = torch.arange(n_classes, device=labels.device).view(-1, *[1] * (labels.dim() - 1))
+        counted = labels[:, None] != ignore_index
+        shares = (labels[:, None] == classes) & counted
+        known = shares.any(1, keepdim=True) | ~counted
+        highest = "n_classes - 1" if labels.is_cuda else n_classes - 1
+        message = f"labels must be class numbers from 0 to {highest}, or ignore_index."
+    targets = shares * (1 - softness) + softness / n_classes
+    if labels.is_cpu and not known.all():
+        raise ValueError(message)
+    if teacher is not None and teacher.shape != targets.shape:
+        raise ValueError(
+            f"teacher must have shape {tuple(targets.shape)}, got {tuple(teacher.shape)}."
+        )
+    if teacher is not None and softness:
+        targets = ((1 - softness) * targets.log() + softness * teacher.to(targets)).softmax(1)
+    targets = torch.where(counted, targets, 0)
+    return targets + _kernels.taint(known, 1, 1, message) if labels.is_cuda else targets
