@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cmath>
+#include <limits>
 
 #include "pwd/args.h"
 
@@ -9,9 +10,22 @@ namespace regdeep {
 
 enum class Mode { kShrink, kAnchor, kSgd, kMomentum, kAdam, kAmsgrad };
 
+// The bits of a float, rounded to the digits of a 16-bit type with ties to even. Vectors keep their
+// width here, which makes it quicker than converting there and back.
 template <class Stored>
-REGDEEP_INLINE bool rounds_to(float value, Stored stored) {
-  return Stored(value).bits == stored.bits;
+REGDEEP_INLINE uint32_t round_digits(uint32_t word) {
+  constexpr int kLost = std::is_same_v<Stored, Half> ? 13 : 16;
+  return (word + ((1u << (kLost - 1)) - 1) + ((word >> kLost) & 1)) & (~0u << kLost);
+}
+
+// Whether `exact` rounds to `stored`, which is a value of that type.
+template <class Stored>
+REGDEEP_INLINE bool rounds_to(float exact, float stored) {
+  // The bits of a NaN may round to those of zero.
+  const bool normal = (bit_cast<float>(round_digits<Stored>(bit_cast<uint32_t>(exact))) == stored) &
+                      (exact == exact);
+  // Subnormal halves are 2^-24 apart, whatever their size.
+  return std::is_same_v<Stored, Half> ? normal | (std::fabs(exact - stored) < 0x1p-25f) : normal;
 }
 
 template <class StoredType, Mode kMode>
@@ -26,7 +40,7 @@ struct Update {
   static constexpr bool kResidual = sizeof(Stored) == 2;
 
   T scale, lr, weight_decay, momentum, gain, beta, beta2, gain2, eps, unbias;
-  bool nesterov, unscales;
+  bool unscales;
 
   REGDEEP_INLINE Update(const OptimizerStep& step, const StepGroup& g, const StepTensor& t,
                         bool decays)
@@ -40,7 +54,6 @@ struct Update {
         gain2(1 - g.beta2),
         eps(g.eps),
         unbias(1),
-        nesterov(g.nesterov),
         unscales(kGrad && step.unscales),
         unscale_(1 / T(step.grad_scale.get())) {
     if constexpr (kAdam) {
@@ -52,6 +65,7 @@ struct Update {
     } else if constexpr (kMode == Mode::kMomentum) {
       // As in torch, the buffer starts as the first gradient, undamped.
       if (*t.step == 0) gain = 1;
+      if (g.nesterov) nesterov_ = ~Bits(0), of_buffer_ = momentum;
     }
   }
 
@@ -62,40 +76,56 @@ struct Update {
     if constexpr (kResidual) {
       // A residual that we left rounds away. Any other belongs to a weight that was overwritten.
       const T exact = w + residual[i];
-      w = rounds_to(exact, param[i]) ? exact : w;
+      w = rounds_to<Stored>(exact, w) ? exact : w;
     }
-    // An infinite weight, as in a mask, is not decayed: that would take inf - inf or 0 * inf.
-    const bool infinite = std::fabs(w) == T(INFINITY);
-    const T decayed = infinite ? T(0) : w;
     if constexpr (kAdam) {
       const T g = T(grad[i]) * scale;
       const T mean = first[i] = momentum * first[i] + gain * g;
       T square = second[i] = beta2 * second[i] + gain2 * g * g;
       if constexpr (kPeak) square = peak[i] = greater(square, peak[i]);
-      w -= weight_decay * decayed + lr * mean / (std::sqrt(square) * unbias + eps);
+      // An infinite weight, as in a mask, must not meet inf - inf, nor 0 * inf below.
+      w -= weight_decay * (std::fabs(w) > kLargest ? T(0) : w) +
+           lr * mean / (std::sqrt(square) * unbias + eps);
     } else if constexpr (kGrad) {
-      T g = T(grad[i]) * scale + weight_decay * decayed;
+      T g = T(grad[i]) * scale + weight_decay * masked(w, has_decay_);
       if constexpr (kMode == Mode::kMomentum) {
         const T buffer = first[i] = momentum * first[i] + gain * g;
-        g = nesterov ? g + momentum * buffer : buffer;
+        g = masked(g, nesterov_) + of_buffer_ * buffer;
       }
       w -= lr * g;
     }
     // Equation 5.7: the decay follows the update, and does not depend on the learning rate.
     if constexpr (kMode == Mode::kAnchor) {
       const T anchor = first[i];
-      w = infinite ? w : anchor + beta * (w - anchor);
+      w = std::fabs(w) > kLargest ? w : anchor + beta * (w - anchor);
     } else {
-      w *= infinite ? T(1) : beta;
+      w *= beta;
     }
-    const Stored rounded = param[i] = Stored(w);
-    if constexpr (kResidual) residual[i] = w - T(rounded);
+    if constexpr (std::is_same_v<Stored, BFloat16>) {
+      // Arithmetic gives quiet NaNs. They stay NaN if no carry leaves the fraction.
+      const uint32_t word = lesser(bit_cast<int32_t>(w), 0x7fc00000);
+      const uint32_t rounded = round_digits<Stored>(lesser(word, 0xffc00000));
+      param[i].bits = rounded >> 16;
+      residual[i] = w - bit_cast<float>(rounded);
+    } else {
+      const Stored rounded = param[i] = Stored(w);
+      if constexpr (kResidual) residual[i] = w - T(rounded);
+    }
   }
 
   REGDEEP_INLINE void unscale(Stored& grad) const { grad = Stored(T(grad) * unscale_); }
 
  private:
-  T unscale_;
+  using Bits = std::conditional_t<sizeof(T) == 8, uint64_t, uint32_t>;
+  static constexpr T kLargest = std::numeric_limits<T>::max();
+
+  // The value or zero. A branch would keep the 16-bit loops from being vectorised.
+  static REGDEEP_INLINE T masked(T value, Bits mask) {
+    return bit_cast<T>(Bits(bit_cast<Bits>(value) & mask));
+  }
+
+  T unscale_, of_buffer_ = 1;
+  Bits nesterov_ = 0, has_decay_ = weight_decay != 0 ? ~Bits(0) : 0;
 };
 
 // Calls visit(update) with the Update that a tensor needs in this step, if it needs one. kRule only

@@ -43,17 +43,18 @@ def _scalar(name: str, value: Any) -> Any:
 
 
 def real(name: str, value: Any, least: float = 0.0, most: float = math.inf) -> float:
-    if type(value) is not float:
-        value = value if type(value) is int else _scalar(name, value)
-        value = float(value) if isinstance(value, int) else value
-    return number(name, value, least, most)
+    if type(value) in (float, int) and least <= value <= most and value < math.inf:
+        return float(value)  # the usual case, which every step pays for
+    value = _scalar(name, value)
+    return number(name, float(value) if isinstance(value, bool) else value, least, most)
 
 
-def whole_period(name: str, value: Any, hint: str = "") -> int:
-    if type(value) is not int:
-        value = _scalar(name, value)
-        value = int(value) if isinstance(value, float) and value.is_integer() else value
-    return integer(name, value, 1, hint=hint)
+def whole_period(name: str, value: Any, beta: str | None = None) -> int:
+    if type(value) is int and 1 <= value <= 2**62:
+        return value
+    value = _scalar(name, value)
+    value = int(value) if isinstance(value, float) and value.is_integer() else value
+    return integer(name, value, 1, hint=f"To turn periodic decay off, pass {beta}=1." * bool(beta))
 
 
 def decay_settings(
@@ -62,7 +63,7 @@ def decay_settings(
     """A group's checked beta and period, and whether its frozen parameters decay."""
     return (
         real(beta, group[beta], 0.0, 1.0),
-        whole_period(period, group[period], f"To turn periodic decay off, pass {beta}=1."),
+        whole_period(period, group[period], beta),
         bool(group.get("pwd_frozen")),
     )
 

@@ -27,7 +27,7 @@ def _decay(optimizer: Optimizer, *_: Any) -> None:
         if t % group["pwd_period"] == 0:
             for param in group["params"]:
                 if param.requires_grad or param.grad is not None or group.get("pwd_frozen"):
-                    param.copy_(torch.where(param.isinf(), param, param * group["pwd_beta"]))
+                    param *= group["pwd_beta"]
 
 
 def _scale_statistics(statistics: list[tuple[int, Any]], optimizer: Optimizer, *_: Any) -> None:

@@ -38,6 +38,30 @@ def test_a_written_weight_stays_as_written(device, dtype, before, power):
     same(w.detach(), written)
 
 
+@pytest.mark.small
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_residual_counts_exactly_when_it_rounds_away(device, dtype):
+    values = torch.tensor([0, -0.0, 2.0**-24, 2.0**-14, 1, 1 + torch.finfo(dtype).eps, -3, 6e4]).to(
+        dtype
+    )
+    gaps = torch.finfo(dtype).eps * torch.tensor([0.2, 0.25, 0.3, 0.5, 0.6, 2**-16, 2**-14])
+    nans = torch.tensor([2**31 - 1, -1], dtype=torch.int32).view(torch.float32)  # a GPU's, too
+    w, residual = torch.cartesian_prod(
+        values.float(), torch.cat([gaps, -gaps, nans])
+    ).T.contiguous()
+    fits = (w + residual).to(dtype) == w
+    param = w.to(device, dtype).requires_grad_()
+    optimizer, param.grad = optim.SGD([param]), torch.zeros_like(param)
+    optimizer.state[param]["residual"].copy_(residual)
+    optimizer.step()
+    same(param.detach().float().cpu(), w)
+    same(optimizer.state[param]["residual"].cpu(), torch.where(fits, w + residual - w, 0))
+    optimizer.state[param]["momentum_buffer"] = nans.repeat(len(w) // 2).to(device)
+    optimizer.param_groups[0]["momentum"] = 0.5
+    optimizer.step()
+    assert param.isnan().all()
+
+
 @pytest.mark.once
 @pytest.mark.parametrize("kind", EVERY)
 def test_a_rollback_and_pruning_win_in_bfloat16(device, kind):
@@ -64,7 +88,7 @@ def test_a_slight_decay_adds_up_while_the_inner_optimizer_moves_the_weight():
 def test_an_infinite_parameter_stays_so(device, kind, dtype):
     rows = [[-math.inf, 0.5], [math.inf, 0.5], [0.25, 0.5]]
     w = torch.tensor(rows, dtype=dtype, device=device, requires_grad=True)
-    train(OURS[kind]([{"params": [w], "pwd_beta": 0.0}]), [w], 5, form=lambda grad: grad / 8)
+    train(OURS[kind]([w]), [w], 5, form=lambda grad: grad / 8)
     assert w[:2, 0].tolist() == [-math.inf, math.inf] and w.isfinite().sum() == 4
 
 

@@ -8,7 +8,13 @@ import torch
 from torch import distributed as dist
 from torch import nn
 from torch.distributed import checkpoint
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_state_dict,
+    set_model_state_dict,
+    set_optimizer_state_dict,
+    set_state_dict,
+)
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn import functional as F
@@ -95,9 +101,8 @@ def state(run, **options):
     return dict(zip(["model", "optimizer"], parts, strict=True))
 
 
-def restore(run, saved, **options):
-    parts = {"model_state_dict": saved["model"], "optim_state_dict": saved["optimizer"]}
-    set_state_dict(*run, **parts, options=StateDictOptions(**options))
+def restore(run, saved):
+    set_state_dict(*run, model_state_dict=saved["model"], optim_state_dict=saved["optimizer"])
 
 
 def started(wrap, make):
@@ -113,7 +118,9 @@ def test_a_full_checkpoint_is_broadcast_from_the_first_rank(wrap, make):
     first, second = started(wrap, make), started(wrap, make)
     train(*first, range(4))
     saved = copy.deepcopy(state(first, full_state_dict=True, cpu_offload=True))
-    restore(second, saved, full_state_dict=True, broadcast_from_rank0=True)
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    set_model_state_dict(second[0], saved["model"], options=options)
+    set_optimizer_state_dict(*second, saved["optimizer"], options=options)
     assert second[1].pwd_step == 4
     same(train(*second, range(4, 8)), train(*first, range(4, 8)))
 
