@@ -11,7 +11,7 @@ from .._utils.checks import as_tensor, choice, integer
 from .._utils.layers import output_tensor
 from ._features import MultiScaleFeatures
 from ._filters import ScaleSpace
-from ._resizing import find_resized_layer, scale_logits
+from ._resizing import find_resized_layer, likely_resized_layer, scale_logits
 
 RULES = ("mean", "product")
 
@@ -52,6 +52,11 @@ class _Output(dict[str, Tensor]):
 
 class _Classifier(nn.Module):
     accepts_loss_kwargs = False  # tells `Trainer` that the loss is a mean over one batch
+
+    @property
+    def config(self) -> Any:
+        # That of a network from `transformers`, which `Trainer` reads. Any other has none.
+        return next(self.children()).get_submodule("extractors.0").config
 
     def _logits(self, x: Tensor, **kwargs: Any) -> Tensor:
         raise NotImplementedError
@@ -160,10 +165,13 @@ class _Wrapped(_Classifier):
 
     def _logits(self, x: Tensor, **kwargs: Any) -> Tensor:
         images, kwargs = self.branches._images(x), {**self.branches._keywords, **kwargs}
-        if self._size != tuple(images.shape[-2:]):
-            self._last = find_resized_layer(self.branches, images[0], kwargs)
-            self._size = tuple(images.shape[-2:])
-        logits = scale_logits(self.branches, enumerate(images), self._last, kwargs)
+        resized, size = self._last, tuple(images.shape[-2:])
+        if self._size is None and torch.compiler.is_exporting():
+            resized = likely_resized_layer(self.branches)
+        elif self._size != size and not torch.compiler.is_exporting():
+            resized = find_resized_layer(self.branches, images[0], kwargs)
+            self._size, self._last = size, resized
+        logits = scale_logits(self.branches, enumerate(images), resized, kwargs)
         return fuse_decisions(torch.stack(logits), self.rule)
 
 

@@ -28,7 +28,7 @@ class KMeansFeatures(Stored):
         n_filters: The number of centroids, and of feature maps.
         in_channels: The channels of an image.
         patch: The side of a filter.
-        pool: The side and the stride of the max pooling.
+        pool: The side and the stride of the max pooling, or that layer itself.
 
     Attributes:
         centroids: (n_filters, in_channels, patch, patch), of unit length, in the whitened space.
@@ -44,7 +44,11 @@ class KMeansFeatures(Stored):
     bias: Tensor
 
     def __init__(
-        self, n_filters: int = 100, in_channels: int = 3, patch: int = 8, pool: int = 4
+        self,
+        n_filters: int = 100,
+        in_channels: int = 3,
+        patch: int = 8,
+        pool: int | nn.MaxPool2d = 4,
     ) -> None:
         super().__init__()
         patch, n_filters = integer("patch", patch, 2), integer("n_filters", n_filters, 1)
@@ -52,7 +56,9 @@ class KMeansFeatures(Stored):
         self.register_buffer("centroids", torch.zeros(shape))
         self.register_buffer("weight", torch.zeros(shape))
         self.register_buffer("bias", torch.zeros(n_filters))
-        self.pool = nn.MaxPool2d(integer("pool", pool, 1), ceil_mode=True)
+        if not isinstance(pool, nn.MaxPool2d):
+            pool = nn.MaxPool2d(integer("pool", pool, 1), ceil_mode=True)
+        self.pool = pool
         self.fitted = False
 
     n_filters = property(lambda self: self.weight.shape[0])

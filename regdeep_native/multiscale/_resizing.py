@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._utils.layers import POOLS, evaluating, keyword_rows, output_tensor, with_layer
+from .._utils.layers import POOLS, evaluating, keyword_rows, last_layer, output_tensor, with_layer
 from ._features import MultiScaleFeatures
 
 # How many of the last layers that give feature maps are tried.
@@ -59,6 +59,14 @@ def scale_logits(
             )
         found.append(logits)
     return found
+
+
+def likely_resized_layer(branches: MultiScaleFeatures) -> str | None:
+    """For an export, which cannot go on after a failed trial: the last layer before a flat head."""
+    model = branches.extractors[0]
+    name = branches._pool or last_layer(model, (*POOLS, nn.Conv2d))
+    pooled = name is not None and isinstance(model.get_submodule(name), POOLS)
+    return name if pooled or last_layer(model, (nn.Flatten,)) else None
 
 
 @torch._disable_dynamo

@@ -1,5 +1,7 @@
 """`wrap` and the fusion modules on residual networks, transformers and normalised images."""
 
+import inspect
+
 import pytest
 import torch
 from torch import nn
@@ -48,6 +50,11 @@ def test_a_flat_head_gets_a_whole_residual_block_resized():
     close(multiscale.wrap(model, scales=2, ratios=(1, 2))(X), expected, 1e-5)
 
 
+def test_a_wrapped_network_exports_before_its_first_call():
+    wrapped = multiscale.wrap(multiscale.cnn("2C-3F"), scales=2, std=0.5)
+    close(torch.export.export(wrapped, (X,)).module()(X), wrapped(X), 1e-6)
+
+
 def test_an_error_names_the_cause():
     fixed = nn.Sequential(nn.Flatten(), nn.Linear(3 * 32 * 32, 4))
     with pytest.raises(ValueError, match=r"size \(14, 14\): mat1.*'uniform'"):
@@ -83,17 +90,32 @@ def test_a_backbone_gives_features(name, architecture, width):
     assert features(X, output_hidden_states=True).shape == (3, width)
 
 
-@pytest.mark.parametrize("kind", [None, multiscale.FeatureFusion, multiscale.DecisionFusion])
-def test_trainer_trains_and_predicts(kind, tmp_path):
+@pytest.mark.parametrize(
+    ("kind", "smoothing"),
+    [(None, 0), (multiscale.FeatureFusion, 0.1), (multiscale.DecisionFusion, 0)],
+)
+def test_trainer_trains_and_predicts(kind, smoothing, tmp_path):
     if kind is None:
         model = multiscale.wrap(tiny("vit"), scales=2)
     else:
         model = kind(multiscale.MultiScaleFeatures(tiny("dinov2", "Model"), scales=2), 5)
     data = samples("vit")
     x, labels = torch.stack([s["pixel_values"] for s in data]), torch.arange(4)
-    before = F.cross_entropy(model(x), labels).item()
+    before = F.cross_entropy(model(x), labels, label_smoothing=smoothing).item()
     arguments = {"gradient_accumulation_steps": 2, "learning_rate": 1e-3}
+    arguments["label_smoothing_factor"] = smoothing
     run = trainer(model, tmp_path, data, steps=1, arguments=arguments)
     assert run.train().training_loss == pytest.approx(before, 1e-5)
     close(torch.from_numpy(run.predict(data).predictions), model(x), 1e-6)
-    assert F.cross_entropy(model(x), labels) < before
+    assert F.cross_entropy(model(x), labels, label_smoothing=smoothing) < before
+
+
+def test_a_module_is_rebuilt_from_its_attributes():
+    kmeans = multiscale.KMeansFeatures(2, 3, 4, 2).fit(X, 50)
+    features = multiscale.MultiScaleFeatures(kmeans, "pooling", 2, ratios=(1, 2), std=0.5)
+    fused = multiscale.FeatureFusion(features, 3), multiscale.DecisionFusion(features, 3, "product")
+    for module in (kmeans, features, *fused):
+        names = inspect.signature(type(module)).parameters
+        expected, again = module(X), type(module)(**{n: getattr(module, n) for n in names})
+        again.load_state_dict(module.state_dict())
+        same(again(X), expected)

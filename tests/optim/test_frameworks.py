@@ -1,4 +1,4 @@
-"""One run under Lightning and one under Accelerate: `make test-frameworks` installs them."""
+"""One run under Accelerate, and one under Lightning, which `make test-frameworks` installs."""
 
 import pytest
 import torch

@@ -25,7 +25,7 @@ EVERY = {
 }
 
 
-@pytest.mark.small
+@pytest.mark.once
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @given(before=st.sampled_from([1.0, 300.0, math.inf, math.nan]), power=st.integers(-20, 3))
 def test_a_written_weight_stays_as_written(device, dtype, before, power):

@@ -101,13 +101,19 @@ def test_random_problems(device, sizes, case, beta, period, offset):
 
 
 @pytest.mark.parametrize(("kind", "options"), KINDS)
-@pytest.mark.parametrize("count", [70, 700])
 @pytest.mark.small
-def test_many_tensors_of_mixed_dtypes(device, kind, options, count):
+def test_many_tensors_of_mixed_dtypes(device, kind, options, count=70):
     params = parameters([(3,)] * count, torch.float32, device) + parameters(
         [(5,)], torch.float64, device
     )
     check(params, kind, {**options, "pwd_beta": 0.5, "pwd_period": 2}, steps=2)
+
+
+@pytest.mark.parametrize(("kind", "options"), KINDS)
+@pytest.mark.small
+@pytest.mark.once
+def test_more_tensors_than_a_launch_carries(device, kind, options):
+    test_many_tensors_of_mixed_dtypes(device, kind, options, 700)
 
 
 @pytest.mark.hardware
