@@ -158,7 +158,7 @@ def _softened(
         shares = (labels[:, None] == classes) & counted
         known = shares.any(1, keepdim=True) | ~counted
         highest = "n_classes - 1" if labels.is_cuda else n_classes - 1
-        message = f"labels must be class numbers from 0 to {highest}, or ignore_index."
+        message = f"labels must be one class number from 0 to {highest} each, or ignore_index."
     targets = shares * (1 - softness) + softness / n_classes
     if labels.is_cpu and not known.all():
         raise ValueError(message)
