@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._utils.stored import FORMAT, check_format
+from ._migration import migrate
 from ._options import ParamGroup, make_plain
-from ._statistics import STATISTICS
+from ._statistics import STATISTICS, restore_statistics
 
 
 def check_groups(groups: list[ParamGroup]) -> None:
@@ -124,16 +125,17 @@ class Clocked(Optimizer):
         """Load a state dict of this class, or of the torch optimizer that it replaces or wraps.
 
         Options that the state dict lacks, such as `pwd_beta` in torch's, keep their values. A load
-        that is refused leaves the optimizer as it was.
+        that is refused leaves the optimizer as it was. One that was saved on the groups of an
+        earlier release's `pwd_groups` moves into today's, and so does a scheduler's.
 
         Args:
             state_dict: A result of `state_dict()`.
         """
         self._synced()
         statistics = [group.get(STATISTICS) for group in self.param_groups]
+        state_dict, migration = migrate(self.param_groups, state_dict)
         with _undone_on_failure(self):
             self._load(state_dict)
-        for group, own in zip(self.param_groups, statistics, strict=True):
-            group.pop(STATISTICS, None)
-            if own:
-                group[STATISTICS] = own
+        restore_statistics(self.param_groups, statistics)
+        if migration:
+            migration.carry_schedulers(self)

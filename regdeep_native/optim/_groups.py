@@ -13,6 +13,7 @@ from .._utils.checks import integer, number
 from .._utils.layers import check_module, unwrapped
 from ._cascade import Cascade
 from ._graph import trace
+from ._migration import migrate, record_former
 from ._options import whole_period
 from ._selection import COMPUTED, TABLE, Selection
 from ._statistics import STATISTICS, has_statistics
@@ -58,6 +59,26 @@ class DecayGroups(list[dict[str, Any]]):
         self.statistics: dict[str, float] = {}
         self.skipped: dict[str, str] = {}
         self.problems: list[str] = []
+
+    def migrated(
+        self, optimizer_state: dict[str, Any], *scheduler_states: dict[str, Any]
+    ) -> list[dict[str, Any]]:
+        """State dicts that an earlier release saved on its groups, moved into these.
+
+        This package's optimizers and wrappers do it as they load. A bare torch optimizer cannot.
+
+        Args:
+            optimizer_state: The optimizer's state dict.
+            scheduler_states: Those of its schedulers, if any.
+
+        Returns:
+            The state dicts, in the same order. Any that need no change are returned as they are.
+        """
+        state, migration = migrate(self, optimizer_state)
+        return [
+            state,
+            *(map(migration.schedule, scheduler_states) if migration else scheduler_states),
+        ]
 
     def __str__(self) -> str:
         lines = []
@@ -140,6 +161,7 @@ def pwd_groups(
         groups[beta].setdefault(STATISTICS, []).append((layer, math.log(factor, beta)))
 
     result = DecayGroups(groups.values())
+    record_former(model, betas, result)
     for name, param in selection.params.items():
         if param in weights or factors.get(param, 1) != 1:
             (result.matched if param in weights else result.biases)[name] = factors[param]

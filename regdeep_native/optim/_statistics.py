@@ -17,6 +17,14 @@ def has_statistics(layer: nn.Module) -> bool:
     return all(layer._buffers.get(name) is not None for name in ("running_mean", "running_var"))
 
 
+def restore_statistics(groups: list[ParamGroup], statistics: list[Any]) -> None:
+    """After a load, gives each group the layers that it had before."""
+    for group, own in zip(groups, statistics, strict=True):
+        group.pop(STATISTICS, None)
+        if own:
+            group[STATISTICS] = own
+
+
 @torch.no_grad()
 def scale_statistics(group: ParamGroup, clock: Tensor, found_inf: Tensor | None = None) -> None:
     """Call it after an update. It does nothing unless that update ended the group's period."""

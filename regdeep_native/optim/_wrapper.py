@@ -10,7 +10,9 @@ from torch.optim import Optimizer
 from .. import _kernels
 from .._utils.stored import FORMAT
 from ._clocked import Clocked, check_groups, layers_of
+from ._migration import migrate
 from ._options import ParamGroup, make_plain
+from ._statistics import STATISTICS, restore_statistics
 
 
 def _inner(name: str) -> Any:
@@ -19,6 +21,20 @@ def _inner(name: str) -> Any:
         lambda self: getattr(self.optimizer, name),
         lambda self, value: setattr(self.optimizer, name, value),
     )
+
+
+class _InnerLoad:
+    """Hooks for a program that loads into the torch optimizer, and not into its wrapper."""
+
+    def before(self, optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
+        self.statistics = [group.get(STATISTICS) for group in optimizer.param_groups]
+        state_dict, self.migration = migrate(optimizer.param_groups, state_dict)
+        return state_dict
+
+    def after(self, optimizer: Optimizer) -> None:
+        restore_statistics(optimizer.param_groups, self.statistics)
+        if self.migration:
+            self.migration.carry_schedulers(optimizer)
 
 
 class Wrapper(Clocked):
@@ -51,6 +67,10 @@ class Wrapper(Clocked):
         self.optimizer = optimizer
         # The inner optimizer makes and loads the state dict, so it calls the hooks for that.
         super().__setstate__({k: v for k, v in vars(optimizer).items() if "state_dict_p" in k})
+        if not isinstance(optimizer, Clocked):
+            hooks = _InnerLoad()
+            self.register_load_state_dict_pre_hook(hooks.before)
+            self.register_load_state_dict_post_hook(hooks.after, prepend=True)
 
     def _check(self, group: ParamGroup) -> None:
         raise NotImplementedError
