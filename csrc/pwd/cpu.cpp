@@ -1,5 +1,9 @@
 // One optimizer step on the CPU: every tensor of every group in one parallel region.
+#include <atomic>
+#include <memory>
+
 #include "common/kernels.h"
+#include "common/simd.h"
 #include "common/threads.h"
 #include "pwd/rule.h"
 
@@ -7,15 +11,73 @@ namespace regdeep::REGDEEP_ISA {
 namespace {
 
 // The hardware's prefetcher starts anew at each page and each tensor, so a block of elements is
-// requested this far ahead.
-constexpr int64_t kBlock = 64, kAhead = 512;
+// requested this far ahead. It goes to the L2 cache, which can wait for more lines at once than L1.
+constexpr int64_t kBlock = 64, kAhead = 1024;
+// The chunks that a thread takes at a time.
+constexpr int64_t kGrain = 32;
 
 // The block may lie outside the array, which may be null: a prefetch never faults.
 template <class T>
 REGDEEP_INLINE void prefetch_block(const void* array, int64_t first) {
   const std::uintptr_t start = reinterpret_cast<std::uintptr_t>(array) + first * sizeof(T);
   for (size_t byte = 0; byte < kBlock * sizeof(T); byte += 64) {
-    __builtin_prefetch(reinterpret_cast<const void*>(start + byte));
+    __builtin_prefetch(reinterpret_cast<const void*>(start + byte), 0, 2);
+  }
+}
+
+#ifdef __AVX2__
+// GCC's own conversions take several times as many instructions.
+template <class Stored>
+REGDEEP_INLINE Vec<float> widen_16_bits(const Stored* from) {
+  constexpr bool kHalf = std::is_same_v<Stored, Half>;
+#ifdef __AVX512F__
+  const __m256i bits = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));
+  if constexpr (kHalf) return _mm512_maskz_cvtph_ps(0xffff, bits);
+  return bit_cast<Vec<float>>(bit_cast<Vec<uint32_t>>(_mm512_maskz_cvtepu16_epi32(0xffff, bits))
+                              << 16);
+#else
+  const __m128i bits = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from));
+  if constexpr (kHalf) return _mm256_cvtph_ps(bits);
+  const __m256i order = _mm256_setr_epi32(0x0100ffff, 0x0302ffff, 0x0504ffff, 0x0706ffff,
+                                          0x0908ffff, 0x0b0affff, 0x0d0cffff, 0x0f0effff);
+  return bit_cast<Vec<float>>(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(bits), order));
+#endif
+}
+#endif
+
+template <class Update, class Stored, class T>
+REGDEEP_INLINE void update_block(const Update& update, int64_t begin, Stored* param,
+                                 const Stored* grad, T* first, T* second, T* peak,
+                                 float* residual) {
+#ifdef __AVX2__
+  // In one pass, each element's chain of dependent instructions is too long for the CPU to overlap
+  // it with the next ones, and the constants do not fit the registers.
+  if constexpr (Update::kResidual) {
+    alignas(64) float w[kBlock], g[kBlock];
+    REGDEEP_UNROLL for (int64_t i = 0; i < kBlock; i += kLanes<float>) {
+      store(w + i, restored<Stored>(widen_16_bits(param + begin + i), load(residual + begin + i)));
+      if constexpr (Update::kGrad) store(g + i, widen_16_bits(grad + begin + i));
+    }
+    if (update.looks_ahead()) {
+#pragma GCC ivdep
+      for (int64_t i = 0; i < kBlock; ++i) {
+        w[i] = update.moved(begin + i, w[i], g[i], first, second, peak);
+      }
+    } else {
+#pragma GCC ivdep
+      for (int64_t i = 0; i < kBlock; ++i) {
+        const float gradient = Update::kGrad ? g[i] : 0;
+        w[i] = update.template moved<false>(begin + i, w[i], gradient, first, second, peak);
+      }
+    }
+#pragma GCC ivdep
+    for (int64_t i = 0; i < kBlock; ++i) update.keep(begin + i, w[i], param, residual);
+    return;
+  }
+#endif
+#pragma GCC ivdep
+  for (int64_t i = 0; i < kBlock; ++i) {
+    update(begin + i, param, grad, first, second, peak, residual);
   }
 }
 
@@ -37,10 +99,8 @@ __attribute__((noinline)) void update_span(const Update update, const StepTensor
     if constexpr (Update::kGrad) prefetch_block<typename Update::Stored>(soon.grad, at);
     if constexpr (Update::kReadsFirst) prefetch_block<T>(soon.first, at);
     if constexpr (Update::kAdam) prefetch_block<T>(soon.second, at);
-#pragma GCC ivdep
-    for (int64_t i = 0; i < kBlock; ++i) {
-      update(begin + i, param, grad, first, second, peak, residual);
-    }
+    if constexpr (Update::kResidual) prefetch_block<float>(soon.residual, at);
+    update_block(update, begin, param, grad, first, second, peak, residual);
   }
 #pragma GCC ivdep
   for (int64_t i = begin; i < span.end; ++i) {
@@ -59,10 +119,31 @@ void update_chunks(const OptimizerStep& step, int64_t chunk, int64_t end) {
         find_span(step, tensor_at, chunk, step.unscales ? lesser(end, chunk + 4) : end);
     const StepTensor& t = step.tensors[span.tensor];
     const StepTensor& next = step.tensors[lesser(span.tensor + 1, step.tensor_count - 1)];
+    __builtin_prefetch(next.step);
     visit_update<kRule>(step, step.groups[t.group], t,
                         [&](const auto& update) { update_span(update, t, next, span); });
     chunk += ceil_div(span.end - span.begin, step.chunk_size);
   }
+}
+
+// Each thread begins with its own share, which its cache may still hold, and then helps the others:
+// a thread that wakes late or has a slower core would otherwise keep them all waiting.
+template <class Work>
+void share_chunks(int64_t threads, int64_t count, Work work) {
+  if (threads <= 1 || count < 8 * kGrain * threads) return parallel_ranges(threads, count, work);
+  struct alignas(64) Share {
+    std::atomic<int64_t> taken{0};
+  };
+  const auto shares = std::make_unique<Share[]>(threads);
+  parallel_team(threads, [&](const Team& team) {
+    for (int64_t turn = 0; turn < threads; ++turn) {
+      const int64_t owner = (team.member + turn) % threads;
+      const int64_t start = count * owner / threads, end = count * (owner + 1) / threads;
+      for (int64_t begin; (begin = start + shares[owner].taken.fetch_add(kGrain)) < end;) {
+        work(begin, lesser(begin + kGrain, end));
+      }
+    }
+  });
 }
 
 }  // namespace
@@ -70,10 +151,10 @@ void update_chunks(const OptimizerStep& step, int64_t chunk, int64_t end) {
 void optimizer_step(const OptimizerStep& step, const Context& context) {
   if (step.found_inf.get() != 0) return;
   visit_rule(step.rule, [&](auto rule) {
-    parallel_ranges(step.chunk_count < 32 ? 1 : context.threads, step.chunk_count,
-                    [&](int64_t begin, int64_t end) {
-                      update_chunks<decltype(rule)::value>(step, begin, end);
-                    });
+    share_chunks(step.chunk_count < 32 ? 1 : context.threads, step.chunk_count,
+                 [&](int64_t begin, int64_t end) {
+                   update_chunks<decltype(rule)::value>(step, begin, end);
+                 });
   });
   for (int64_t t = 0; t < step.tensor_count; ++t) {
     if (step.tensors[t].step) ++*step.tensors[t].step;

@@ -10,22 +10,32 @@ namespace regdeep {
 
 enum class Mode { kShrink, kAnchor, kSgd, kMomentum, kAdam, kAmsgrad };
 
-// The bits of a float, rounded to the digits of a 16-bit type with ties to even. Vectors keep their
-// width here, which makes it quicker than converting there and back.
-template <class Stored>
-REGDEEP_INLINE uint32_t round_digits(uint32_t word) {
-  constexpr int kLost = std::is_same_v<Stored, Half> ? 13 : 16;
-  return (word + ((1u << (kLost - 1)) - 1) + ((word >> kLost) & 1)) & (~0u << kLost);
+// The bits of a result of arithmetic, rounded to bfloat16's digits with ties to even.
+REGDEEP_INLINE uint32_t bfloat16_digits(float value) {
+  // Arithmetic gives quiet NaNs. They stay NaN if no carry leaves the fraction.
+  const uint32_t word = lesser<uint32_t>(lesser(bit_cast<int32_t>(value), 0x7fc00000), 0xffc00000);
+  return (word + 0x7fff + ((word >> 16) & 1)) & 0xffff0000;
 }
 
-// Whether `exact` rounds to `stored`, which is a value of that type.
-template <class Stored>
-REGDEEP_INLINE bool rounds_to(float exact, float stored) {
-  // The bits of a NaN may round to those of zero.
-  const bool normal = (bit_cast<float>(round_digits<Stored>(bit_cast<uint32_t>(exact))) == stored) &
-                      (exact == exact);
-  // Subnormal halves are 2^-24 apart, whatever their size.
-  return std::is_same_v<Stored, Half> ? normal | (std::fabs(exact - stored) < 0x1p-25f) : normal;
+// A 16-bit weight with the digits that rounding lost, for floats and vectors of them alike. A
+// residual that we left rounds away. Any other belongs to a weight that was overwritten, and is
+// dropped, as it may be beside a bfloat16 that is subnormal or at least 2^112.
+template <class Stored, class V>
+REGDEEP_INLINE V restored(V stored, V residual) {
+  constexpr bool kHalf = std::is_same_v<Stored, Half>;
+  using Bits = std::conditional_t<std::is_same_v<V, float>, int32_t, decltype(stored < residual)>;
+  const V exact = stored + residual, power = bit_cast<V>(bit_cast<Bits>(exact) & ~0x7fffff);
+  // Adding `large` rounds the lost digits away, with ties to even. The product is exact, so it may
+  // be fused. That is three instructions, where rounding the bits and excluding NaN takes seven.
+  const V large = power * (kHalf ? 0x1p13f : 0x1p16f);
+  const auto fits = (large + exact) - large == stored;
+  if constexpr (kHalf) {
+    // Subnormal halves are 2^-24 apart, whatever their size.
+    const V gap = exact - stored;
+    return (fits | (gap * gap < 0x1p-50f)) ? exact : stored;
+  } else {
+    return fits ? exact : stored;
+  }
 }
 
 template <class StoredType, Mode kMode>
@@ -69,17 +79,11 @@ struct Update {
     }
   }
 
-  // Arrays that this mode does not use are never touched.
-  REGDEEP_INLINE void operator()(int64_t i, Stored* param, const Stored* grad, T* first, T* second,
-                                 T* peak, float* residual) const {
-    T w = T(param[i]);
-    if constexpr (kResidual) {
-      // A residual that we left rounds away. Any other belongs to a weight that was overwritten.
-      const T exact = w + residual[i];
-      w = rounds_to<Stored>(exact, w) ? exact : w;
-    }
+  // The next weight, not yet rounded. Arrays that this mode does not use are never touched.
+  template <bool kMayLookAhead = true>
+  REGDEEP_INLINE T moved(int64_t i, T w, T grad, T* first, T* second, T* peak) const {
     if constexpr (kAdam) {
-      const T g = T(grad[i]) * scale;
+      const T g = grad * scale;
       const T mean = first[i] = momentum * first[i] + gain * g;
       T square = second[i] = beta2 * second[i] + gain2 * g * g;
       if constexpr (kPeak) square = peak[i] = greater(square, peak[i]);
@@ -87,10 +91,10 @@ struct Update {
       w -= weight_decay * (std::fabs(w) > kLargest ? T(0) : w) +
            lr * mean / (std::sqrt(square) * unbias + eps);
     } else if constexpr (kGrad) {
-      T g = T(grad[i]) * scale + weight_decay * masked(w, has_decay_);
+      T g = grad * scale + weight_decay * masked(w, has_decay_);
       if constexpr (kMode == Mode::kMomentum) {
         const T buffer = first[i] = momentum * first[i] + gain * g;
-        g = masked(g, nesterov_) + of_buffer_ * buffer;
+        g = kMayLookAhead ? masked(g, nesterov_) + of_buffer_ * buffer : buffer;
       }
       w -= lr * g;
     }
@@ -101,10 +105,12 @@ struct Update {
     } else {
       w *= beta;
     }
+    return w;
+  }
+
+  static REGDEEP_INLINE void keep(int64_t i, T w, Stored* param, float* residual) {
     if constexpr (std::is_same_v<Stored, BFloat16>) {
-      // Arithmetic gives quiet NaNs. They stay NaN if no carry leaves the fraction.
-      const uint32_t word = lesser(bit_cast<int32_t>(w), 0x7fc00000);
-      const uint32_t rounded = round_digits<Stored>(lesser(word, 0xffc00000));
+      const uint32_t rounded = bfloat16_digits(w);
       param[i].bits = rounded >> 16;
       residual[i] = w - bit_cast<float>(rounded);
     } else {
@@ -113,6 +119,14 @@ struct Update {
     }
   }
 
+  REGDEEP_INLINE void operator()(int64_t i, Stored* param, const Stored* grad, T* first, T* second,
+                                 T* peak, float* residual) const {
+    T w = T(param[i]);
+    if constexpr (kResidual) w = restored<Stored>(w, residual[i]);
+    keep(i, moved(i, w, kGrad ? T(grad[i]) : 0, first, second, peak), param, residual);
+  }
+
+  REGDEEP_INLINE bool looks_ahead() const { return kMode == Mode::kMomentum && nesterov_; }
   REGDEEP_INLINE void unscale(Stored& grad) const { grad = Stored(T(grad) * unscale_); }
 
  private:

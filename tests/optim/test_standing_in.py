@@ -62,6 +62,29 @@ def test_a_residual_counts_exactly_when_it_rounds_away(device, dtype):
     assert param.isnan().all()
 
 
+@pytest.mark.hardware
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_residual_of_every_normal_value_at_and_around_its_ties(device, dtype):
+    values = torch.arange(-(2**15), 2**15).short().view(dtype)
+    values = values[
+        (values.abs() > max(torch.finfo(dtype).tiny, 1e-30)) & (values.abs().float() < 2.0**111)
+    ]
+    steps = [(values.view(torch.int16) + side).view(dtype).float() for side in (-1, 1)]
+    w = values.float().repeat(2)
+    ties = ((w + torch.cat(steps)) / 2).clamp(-3e38, 3e38)
+    exact = torch.cat([(ties.view(torch.int32) + k).view(torch.float32) for k in (-1, 0, 1)])
+    # And every float between the neighbours of 1, where the spacing changes.
+    near = (0x3F800000 + torch.arange(-(2**16), 2**16).int()).view(torch.float32)
+    beside = torch.tensor([1, 1 - torch.finfo(dtype).eps / 2]).repeat_interleave(len(near))
+    exact, w = torch.cat([exact, near, near]), torch.cat([w, w, w, beside])
+    param = w.to(device, dtype).requires_grad_()
+    optimizer, param.grad = optim.SGD([param]), torch.zeros_like(param)
+    optimizer.state[param]["residual"].copy_(exact - w)
+    optimizer.step()
+    same(param.detach().float().cpu(), w)
+    same(optimizer.state[param]["residual"].cpu(), torch.where(exact.to(dtype) == w, exact - w, 0))
+
+
 @pytest.mark.once
 @pytest.mark.parametrize("kind", EVERY)
 def test_a_rollback_and_pruning_win_in_bfloat16(device, kind):

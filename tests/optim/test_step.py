@@ -122,7 +122,7 @@ def test_threads_change_no_bit(device, threads, kind, options):
     results = []
     for count in (1, 2):
         threads(count)
-        results.append(parameters([(100_003,), (7,), (301, 333)], torch.float32, device))
+        results.append(parameters([(430_003,), (7,), (301, 333)], torch.float32, device))
         check(results[-1], kind, options, steps=3)
     same(*results)
 
