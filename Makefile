@@ -36,7 +36,7 @@ test: build emulator
 	$(BIN)/python -m pytest -n $(WORKERS) --dist worksteal $(ARGS)
 
 test-frameworks: build
-	$(BIN)/pip install --quiet -r requirements-dev.txt lightning accelerate
+	$(BIN)/pip install --quiet -r requirements-dev.txt lightning
 	$(BIN)/python -m pytest tests/optim/test_frameworks.py
 
 sanitize: ARGS ?= --hypothesis-profile=long

@@ -51,6 +51,7 @@ THESIS = {
 
 def optimizer_for(model: nn.Module, steps: int, decay: dict[str, float]) -> optim.SGD:
     """As in the thesis, either decay is on the fully connected layers alone."""
+    groups: list[dict[str, Any]]
     if "beta" in decay:
         period = optim.pwd_period(steps, decay["frequency"])
         groups = optim.pwd_groups(model, {"classifier": decay["beta"]}, period)
