@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import regdeep_native
-from regdeep_native import dictionary, load, multiscale, rbm, save
+from regdeep_native import crf, dictionary, load, multiscale, rbm, save
 from regdeep_native._saving import _classes
 
 from ..helpers import close, same
@@ -52,6 +52,16 @@ def with_another_classifier():
 FEW = {"iterations": 1}
 # Each gives a trained model with arguments that are not the defaults, and its input or inputs.
 CASES = {
+    "crf": lambda: (
+        crf.DenseCRF(2, (3.0, 4.0), learnable=True).double(),
+        IMAGES.expand(-1, 2, -1, -1),
+        IMAGES,
+    ),
+    "crf-loss": lambda: (
+        crf.CRFLoss(0.1, 5.0, reduction="sum"),
+        IMAGES.expand(-1, 2, -1, -1) / 2,
+        IMAGES,
+    ),
     "rbm": lambda: machine(rbm.RBM(36, 3, "gaussian")),
     "categorical": lambda: machine(rbm.RBM(36, 2, "categorical", categories=3), (3 * ROWS).long()),
     "eigen": lambda: machine(rbm.EigenRBM(ROWS[:4] / 4, 3)),
