@@ -1,6 +1,8 @@
 // Sparse coding on the CPU: a thread solves one signal at a time, with vectors across the atoms.
 #include <array>
 #include <atomic>
+#include <chrono>
+#include <thread>
 
 #include "common/kernels.h"
 #include "common/strips.h"
@@ -19,7 +21,36 @@ REGDEEP_INLINE bool is_intel_avx512() {
 #endif
 }
 
+// Lets Ctrl-C into a signal of any cost. Only the calling thread may ask Python.
+class Watch {
+ public:
+  Watch(bool (*interrupted)(), std::atomic<bool>& stop) : interrupted_(interrupted), stop_(stop) {}
+
+  // `work` is about the multiply-adds since the last call.
+  REGDEEP_INLINE bool stopped(int64_t work) {
+    if ((unchecked_ += work + 256) > 1 << 22) ask();
+    return stop_.load(std::memory_order_relaxed);
+  }
+
+  void ask() {
+    unchecked_ = 0;
+    if (!interrupted_ || stop_ || Clock::now() - asked_ < std::chrono::milliseconds(100)) return;
+    if (interrupted_()) stop_ = true;
+    asked_ = Clock::now();
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  bool (*const interrupted_)();
+  std::atomic<bool>& stop_;
+  int64_t unchecked_ = 0;
+  Clock::time_point asked_ = Clock::now();
+};
+
 struct VectorLanes {
+  using Pace = Watch;
+  static constexpr bool kReportsAtOnce = true;
+
   template <class Work>
   static REGDEEP_INLINE void each(int count, Work work) {
 #pragma omp simd
@@ -39,6 +70,59 @@ struct VectorLanes {
   template <class T>
   static REGDEEP_INLINE T squares(const T* values, int count) {
     return dot(values, values, count);
+  }
+
+  template <class T>
+  static REGDEEP_INLINE T largest(const T* values, int count) {
+    Vec<T> top = {};
+    for (int i = 0; i < count; i += kLanes<T>) top = greater(top, magnitude<T>(load(values + i)));
+    return fold_lanes<T>(top, [](auto a, auto b) { return greater(a, b); });
+  }
+
+  template <class T>
+  static REGDEEP_INLINE Vec<double> widened(const T* from) {
+#if defined(__AVX512F__)
+    if constexpr (sizeof(T) == 4) return _mm512_maskz_cvtps_pd(0xff, _mm256_loadu_ps(from));
+#elif defined(__AVX2__)
+    if constexpr (sizeof(T) == 4) return _mm256_cvtps_pd(_mm_loadu_ps(from));
+#endif
+    typename VectorOf<T, kLanes<double> * sizeof(T)>::type narrow;
+    memcpy(&narrow, from, sizeof narrow);
+    return __builtin_convertvector(narrow, Vec<double>);
+  }
+
+  // result = start - sum over i of weight[i] atoms[index[i]], in double.
+  template <class T>
+  static void subtract_atoms(const T* start, const T* atoms, int width, const int* index,
+                             const double* weight, int count, double* result) {
+    constexpr int kWide = 16 / kLanes<double>;
+    for (int f = 0; f < width; f += 16) {
+      Vec<double> sum[kWide];
+      REGDEEP_UNROLL for (int k = 0; k < kWide; ++k) sum[k] =
+          widened(start + f + k * kLanes<double>);
+      for (int i = 0; i < count; ++i) {
+        const T* const atom = atoms + int64_t(index[i]) * width + f;
+        REGDEEP_UNROLL for (int k = 0; k < kWide; ++k) sum[k] -=
+            widened(atom + k * kLanes<double>) * weight[i];
+      }
+      REGDEEP_UNROLL for (int k = 0; k < kWide; ++k) store(result + f + k * kLanes<double>, sum[k]);
+    }
+  }
+
+  // result[i] = probe . atoms[index[i]], in double.
+  template <class T>
+  static void products(const double* probe, const T* atoms, int width, const int* index, int count,
+                       double* result) {
+    constexpr int n = kLanes<double>;
+    for (int i = 0; i < count; ++i) {
+      const T* const atom = atoms + int64_t(index[i]) * width;
+      Vec<double> even = {}, odd = {};
+      for (int f = 0; f < width; f += 2 * n) {
+        even += load(probe + f) * widened(atom + f);
+        odd += load(probe + f + n) * widened(atom + f + n);
+      }
+      result[i] = lane_sum<double>(even + odd);
+    }
   }
 
   template <class Score>
@@ -150,16 +234,28 @@ struct VectorLanes {
   }
 };
 
-template <class T, Solver kSolver>
+template <class T, Job kJob>
 void solve_all(const SparseCode& args, int threads) {
-  std::atomic<int64_t> next = 0;
-  parallel_team(args.signals < 2 ? 1 : threads, [&](const Team&) {
+  std::atomic<int64_t> next = 0, busy = 0;
+  std::atomic<bool> stop = false;
+  parallel_team(args.signals < 2 ? 1 : threads, [&](const Team& team) {
     [[maybe_unused]] const FlushDenormals flush;
-    const Scratch<char> workspace(sparse_workspace_bytes(kSolver, args.atoms, args.capacity));
-    const int64_t share = args.signals < 64 * threads ? 1 : 8;
-    for (int64_t first; (first = next.fetch_add(share)) < args.signals;) {
+    const Scratch<char> workspace(sparse_workspace_bytes(args));
+    Watch watch(team.member == 0 ? args.interrupted : nullptr, stop);
+    const int64_t share = args.signals < 64 * threads || args.only_doubtful ? 1 : 8;
+    ++busy;
+    for (int64_t first; !stop && (first = next.fetch_add(share)) < args.signals;) {
       for (int64_t signal = first; signal < lesser(first + share, args.signals); ++signal) {
-        solve<T, VectorLanes, kSolver>(args, signal, workspace.data());
+        solve<T, VectorLanes, kJob>(args, signal, workspace.data(), watch);
+      }
+    }
+    --busy;
+    // Another thread's last signal may be a long one.
+    for (int waits = 0; team.member == 0 && busy > 0; watch.ask()) {
+      if (++waits < 1000) {
+        std::this_thread::yield();
+      } else {
+        std::this_thread::sleep_for(std::chrono::microseconds(100));
       }
     }
   });
@@ -196,9 +292,19 @@ void correlate_all(const Correlate& args, int threads) {
 void sparse_code(const SparseCode& args, const Context& context) {
   visit_math(args.dtype, [&](auto t) {
     using T = decltype(t);
-    const std::array solvers = {solve_all<T, Solver::kOmp>, solve_all<T, Solver::kLasso>,
-                                solve_all<T, Solver::kGroupLasso>};
-    solvers[int(args.solver)](args, context.threads);
+    const std::array solvers = {solve_all<T, Job::kSearch>, solve_all<T, Job::kDirectSearch>,
+                                solve_all<T, Job::kSupport>, solve_all<T, Job::kDirectSupport>,
+                                solve_all<T, Job::kGroups>};
+    solvers[int(job_of(args))](args, context.threads);
+  });
+}
+
+void scale_rows(const ScaleRows& args, const Context& context) {
+  visit_math(args.dtype, [&](auto t) {
+    const int threads = args.rows * args.width < 1 << 16 ? 1 : context.threads;
+    parallel_ranges(threads, args.rows, [&](int64_t begin, int64_t end) {
+      for (int64_t row = begin; row < end; ++row) scale_row<decltype(t), VectorLanes>(args, row);
+    });
   });
 }
 

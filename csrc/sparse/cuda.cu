@@ -1,6 +1,7 @@
 // Sparse coding on a GPU: a warp solves one signal at a time, with its lanes across the atoms.
 //
 // All warps read the one Gram matrix, which stays in the L2 cache. A warp's own state is small.
+// OMP of the usual sizes first tries a block for each signal, which reads each row of G once.
 #include <array>
 
 #include "common/launch.cuh"
@@ -12,6 +13,11 @@ namespace {
 constexpr int kWarps = 2;
 
 struct WarpLanes {
+  struct Pace {
+    __device__ __forceinline__ bool stopped(int64_t) const { return false; }
+  };
+  static constexpr bool kReportsAtOnce = false;
+
   static __device__ __forceinline__ int lane() { return threadIdx.x % kWarp; }
 
   template <class Work>
@@ -44,6 +50,11 @@ struct WarpLanes {
     for (int i = lane(); i < count; i += kWarp) {
       if (const T value = score(i); value > found.value) found = {value, i};
     }
+    return highest(found);
+  }
+
+  template <class T>
+  static __device__ __forceinline__ Best<T> highest(Best<T> found) {
     for (int gap = kWarp / 2; gap > 0; gap /= 2) {
       const Best<T> other = {__shfl_xor_sync(kWholeWarp, found.value, gap),
                              __shfl_xor_sync(kWholeWarp, found.index, gap)};
@@ -59,6 +70,33 @@ struct WarpLanes {
                                                        int atoms, bool positive) {
     return best(atoms, [&](int j) {
       return (positive ? correlation[j] : std::abs(correlation[j])) - bar[j];
+    });
+  }
+
+  template <class T>
+  static __device__ __forceinline__ T largest(const T* values, int count) {
+    return best(count, [&](int i) { return std::abs(values[i]); }).value;
+  }
+
+  template <class T>
+  static __device__ __forceinline__ void subtract_atoms(const T* start, const T* atoms, int width,
+                                                        const int* index, const double* weight,
+                                                        int count, double* result) {
+    each(width, [&](int f) {
+      double sum = start[f];
+      for (int i = 0; i < count; ++i) sum -= atoms[int64_t(index[i]) * width + f] * weight[i];
+      result[f] = sum;
+    });
+  }
+
+  template <class T>
+  static __device__ __forceinline__ void products(const double* probe, const T* atoms, int width,
+                                                  const int* index, int count, double* result) {
+    each(count, [&](int i) {
+      const T* const atom = atoms + int64_t(index[i]) * width;
+      double sum = 0;
+      for (int f = 0; f < width; ++f) sum += probe[f] * atom[f];
+      result[i] = sum;
     });
   }
 
@@ -115,30 +153,133 @@ struct WarpLanes {
       if (on) index[at] = j, values[at] = dense[j];
       count += __popc(mask);
     }
+    __syncwarp();  // the list can be read
     return count;
   }
 };
 
-template <class T, Solver kSolver>
+template <class T, Job kJob>
 __global__ void __launch_bounds__(kWarps* kWarp, 4)
     solve_all(const __grid_constant__ SparseCode args) {
   const int64_t worker = int64_t(blockIdx.x) * kWarps + threadIdx.x / kWarp;
   if (worker >= args.workers) return;
-  char* const workspace = static_cast<char*>(args.workspace) +
-                          worker * sparse_workspace_bytes(kSolver, args.atoms, args.capacity);
+  char* const workspace =
+      static_cast<char*>(args.workspace) + worker * sparse_workspace_bytes(args);
+  WarpLanes::Pace pace;
   for (int64_t signal = worker; signal < args.signals; signal += args.workers) {
-    solve<T, WarpLanes, kSolver>(args, signal, workspace);
+    solve<T, WarpLanes, kJob>(args, signal, workspace, pace);
   }
+}
+
+template <class T>
+__global__ void scale_all_rows(const __grid_constant__ ScaleRows args) {
+  const int64_t row = int64_t(blockIdx.x) * kWarps + threadIdx.x / kWarp;
+  if (row < args.rows) scale_row<T, WarpLanes>(args, row);
+}
+
+constexpr int kPursuitAtoms = 1024, kPursuitSteps = kWarp;
+
+struct Pursuit {
+  Best<float> tops[kWarp];                     // of each warp
+  float factor[kPursuitSteps][kPursuitSteps];  // Cholesky's, with the inverse of its diagonal
+  float along[kPursuitSteps];                  // the signal's part along each direction
+  float code[kPursuitSteps];
+  int members[kPursuitSteps];
+};
+
+// OMP with a thread for each atom. Its registers hold the atom's products with an orthonormal basis
+// of the chosen ones, so a step reads one row of G. Whatever is not a plain case is left as
+// doubtful.
+__global__ void __launch_bounds__(kPursuitAtoms)
+    pursue_in_registers(const __grid_constant__ SparseCode a) {
+  constexpr float kEpsilon = std::numeric_limits<float>::epsilon();
+  Pursuit& s = *shared_memory<Pursuit>();
+  const int j = threadIdx.x, atoms = int(a.atoms);
+  const int64_t signal = blockIdx.x;
+  const float squared = float(a.sizes[2 * signal + 1]), goal = float(squared_goal(a, signal));
+  const float noise = 16 * kEpsilon * std::sqrt(squared), slack = 256 * kEpsilon * squared;
+  const float* const gram = static_cast<const float*>(a.gram);
+  bool open = j < atoms && a.penalty[j] < kBarred;
+  float correlation = open ? static_cast<const float*>(a.targets)[signal * atoms + j] : 0;
+  float distance = open ? gram[j * atoms + j] : 0, error = squared, basis[kPursuitSteps];
+  int count = 0;
+
+#pragma unroll
+  for (int k = 0; k < kPursuitSteps; ++k) {
+    if (k == a.capacity || !(error > goal + slack)) break;
+    const Best<float> own = WarpLanes::highest<float>({open ? std::abs(correlation) : -1, j});
+    if (WarpLanes::lane() == 0) s.tops[j / kWarp] = own;
+    __syncthreads();  // every warp has offered its best
+    const bool offered = WarpLanes::lane() < int(blockDim.x) / kWarp;
+    const Best<float> best =
+        WarpLanes::highest(offered ? s.tops[WarpLanes::lane()] : Best<float>{-1, 0});
+    if (!(best.value > noise)) break;
+    float product = j < atoms ? gram[best.index * atoms + j] : 0;
+    if (j == best.index) {
+#pragma unroll
+      for (int i = 0; i < k; ++i) s.factor[k][i] = basis[i];
+      const float inverse = 1 / std::sqrt(greater(distance, kEpsilon));
+      s.factor[k][k] = inverse, s.along[k] = correlation * inverse, s.members[k] = j;
+      open = false;
+    }
+    __syncthreads();  // the new row of the factor is there
+#pragma unroll
+    for (int i = 0; i < k; ++i) product -= s.factor[k][i] * basis[i];
+    basis[k] = product * s.factor[k][k];
+    correlation -= s.along[k] * basis[k];
+    distance -= basis[k] * basis[k];
+    error -= s.along[k] * s.along[k];
+    count = k + 1;
+  }
+  if (j >= kWarp) return;
+
+  // Lane j finds column j of the factor's inverse M. The code is M^T along.
+  float value = 0, trace = 0;
+#pragma unroll
+  for (int k = 0; k < kPursuitSteps; ++k) {
+    if (k == count) break;
+    float entry = k == j;
+#pragma unroll
+    for (int i = 0; i < k; ++i) entry -= s.factor[k][i] * basis[i];
+    basis[k] = entry * s.factor[k][k];
+    value += basis[k] * s.along[k], trace += basis[k] * basis[k];
+  }
+  const float doubt = 8 * kEpsilon * (squared + warp_sum(value * value));
+  const bool ended = (a.capped && count == a.capacity) || error + doubt <= goal;
+  const bool solved = warp_sum(trace) * kEpsilon <= kMostError && ended;
+  WarpLanes::each(kWarp, [&](int i) { s.code[i] = value; });
+  if (solved) {
+    write_code<float, WarpLanes>(a, signal, s.members, count, [&](int i) {
+      return s.code[i] / a.lengths[s.members[i]] * a.sizes[2 * signal];
+    });
+  }
+  if (j == 0) a.outcomes[signal] = solved ? kSolved : kDoubtful;
 }
 
 }  // namespace
 
-void sparse_code(const SparseCode& args, const Context& context) {
+void sparse_code(const SparseCode& given, const Context& context) {
+  SparseCode args = given;
+  if (args.solver == Solver::kOmp && args.gram && args.dtype == DType::kFloat32 && !args.positive &&
+      !args.favour && args.atoms <= kPursuitAtoms &&
+      (args.capacity <= kPursuitSteps || !args.capped)) {
+    launch(pursue_in_registers, args.signals, dim3(unsigned(round_up(args.atoms, kWarp))),
+           sizeof(Pursuit), context, args);
+    args.only_doubtful = true;
+  }
   visit_math(args.dtype, [&](auto t) {
     using T = decltype(t);
-    const std::array kernels = {solve_all<T, Solver::kOmp>, solve_all<T, Solver::kLasso>,
-                                solve_all<T, Solver::kGroupLasso>};
-    launch(kernels[int(args.solver)], ceil_div(args.workers, kWarps), dim3(kWarps * kWarp), 0,
+    const std::array kernels = {solve_all<T, Job::kSearch>, solve_all<T, Job::kDirectSearch>,
+                                solve_all<T, Job::kSupport>, solve_all<T, Job::kDirectSupport>,
+                                solve_all<T, Job::kGroups>};
+    launch(kernels[int(job_of(args))], ceil_div(args.workers, kWarps), dim3(kWarps * kWarp), 0,
+           context, args);
+  });
+}
+
+void scale_rows(const ScaleRows& args, const Context& context) {
+  visit_math(args.dtype, [&](auto t) {
+    launch(scale_all_rows<decltype(t)>, ceil_div(args.rows, kWarps), dim3(kWarps * kWarp), 0,
            context, args);
   });
 }

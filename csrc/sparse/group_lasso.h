@@ -12,19 +12,27 @@ namespace regdeep {
 template <class T, class Lanes>
 class GroupLasso {
  public:
-  REGDEEP_DEVICE GroupLasso(const SparseCode& args, int64_t signal, void* workspace)
+  REGDEEP_DEVICE GroupLasso(const SparseCode& args, int64_t signal, void* workspace,
+                            typename Lanes::Pace& pace)
       : a(args),
+        pace(pace),
         atoms(int(a.atoms)),
         signal(signal),
         workspace(static_cast<T*>(workspace)),
         curvature(T((a.capacity ? 0.05 : 1) * *a.curvature)) {}
 
   REGDEEP_DEVICE void solve() {
-    const double goal = a.terms[3 * signal + 2];
+    const double goal = std::sqrt(squared_goal(a, signal)), inverse = 1 / a.sizes[2 * signal];
     T *const code = array(kCode), *const pull = array(kPull), *const chosen = array(kChosen);
     Lanes::each(atoms, [&](int j) {
       code[j] = chosen[j] = 0, pull[j] = target()[j], indices(kGroup)[j] = -1;
+      array(kAllPenalties)[j] = T(lesser(a.penalty[j] * inverse, kBarred));
+      array(kAllWeights)[j] = T(lesser(a.group_penalty[j] * inverse, kHeaviest));
     });
+    const T* const weights = array(kAllWeights);
+    even = !(Lanes::best(int(a.real_atoms), [&](int j) {
+               return T(weights[j] != weights[0]);
+             }).value > 0);
     Lanes::each(int(a.groups), [&](int g) {
       for (int64_t j = a.starts[g]; j < a.starts[g + 1]; ++j) indices(kGroup)[j] = g;
     });
@@ -36,7 +44,7 @@ class GroupLasso {
       if (finished && a.capacity) break;
       const bool grew = choose();
       finished = !grew && !(residual > goal);
-      if (finished || steps >= a.most_iterations) break;
+      if (finished || steps >= a.most_iterations || pace.stopped(atoms)) break;
       if (grew) gather();
       // A set that is likely to change again is not worth solving well.
       residual = descend(whole || !grew ? goal : greater(goal, kRough * violation));
@@ -45,13 +53,14 @@ class GroupLasso {
       if (finished) break;
       correlate(code, target(), static_cast<const T*>(a.gram), atoms, pull);
     }
-    Lanes::each(atoms, [&](int j) { target()[j] = code[j]; });
-    Lanes::each(1, [&](int) { a.unfinished[signal] = !finished; });
+    Lanes::each(atoms, [&](int j) { target()[j] = code[j] + T(0 * a.sizes[2 * signal + 1]); });
+    Lanes::each(1, [&](int) { a.outcomes[signal] = finished ? kSolved : kUnfinished; });
   }
 
  private:
   static constexpr int kJoining = 32;
   static constexpr double kRough = 0.1;
+  static constexpr double kHeaviest = 1e15;  // whose square is finite in float
 
   // The workspace is these arrays, each with room for all atoms, and then the copy of G. A pull is
   // the correlation c - G z of a point z.
@@ -63,10 +72,13 @@ class GroupLasso {
     kScore,
     kBar,
     kGroup,
+    kAllPenalties,
+    kAllWeights,
     // For each member. The points are the last, the one ahead of it, and the next.
     kMembers,
     kTarget,
     kPenalty,
+    kWeights,
     kLast,
     kLastPull,
     kAhead,
@@ -84,18 +96,39 @@ class GroupLasso {
 
   REGDEEP_DEVICE T* array(Array which) const { return workspace + int64_t(which) * atoms; }
   REGDEEP_DEVICE int* indices(Array which) const { return reinterpret_cast<int*>(array(which)); }
-  REGDEEP_DEVICE T* target() const { return static_cast<T*>(a.codes) + signal * atoms; }
-  REGDEEP_DEVICE T factor() const { return T(a.terms[3 * signal + 1]); }
+  REGDEEP_DEVICE T* target() const { return static_cast<T*>(a.targets) + signal * atoms; }
 
   REGDEEP_DEVICE T soft(T value, T bound) const {
     return greater(value - bound, T(0)) + (a.positive ? 0 : lesser(value + bound, T(0)));
   }
 
-  // The work of one lane.
-  REGDEEP_DEVICE void shrink_group(T* values, int count, T weight) const {
-    const T length = std::sqrt(Lanes::squares(values, count)), bound = T(a.group_penalty) * weight;
-    const T keep = length > bound ? 1 - bound / length : 0;
-    for (int j = 0; j < count; ++j) values[j] *= keep;
+  // The proximal step of  step |w z|,  by one lane.
+  REGDEEP_DEVICE void shrink_group(T* values, const T* weights, int count, T step) const {
+    if (even) {
+      const T length = std::sqrt(Lanes::squares(values, count)), bound = weights[0] * step;
+      const T keep = length > bound ? 1 - bound / length : 0;
+      for (int j = 0; j < count; ++j) values[j] *= keep;
+      return;
+    }
+    // z = v t / (t + step w^2), where t = |w z| makes  s = |w v / (t + step w^2)|  equal 1. The
+    // inverse of s is concave and nearly linear in t, so Newton's steps rise to it from zero.
+    const auto stiffness = [&](int j) {
+      return greater(double(step) * weights[j] * weights[j], 1e-100);
+    };
+    double t = 0;
+    for (int round = 0; round < 50; ++round) {
+      double sum = 0, slope = 0;
+      for (int j = 0; j < count; ++j) {
+        const double inverse = 1 / (t + stiffness(j)), part = inverse * weights[j] * values[j];
+        sum += part * part, slope += part * part * inverse;
+      }
+      const double rise = (std::sqrt(sum) - 1) * sum / slope;
+      if (!(rise > std::numeric_limits<T>::epsilon() * t)) break;
+      t += rise;
+    }
+    for (int j = 0; j < count; ++j) {
+      if (weights[j] > 0) values[j] *= T(t / (t + stiffness(j)));
+    }
   }
 
   REGDEEP_DEVICE void correlate(const T* z, const T* start, const T* gram, int width, T* pull) {
@@ -106,15 +139,16 @@ class GroupLasso {
   // Scores the atoms at zero by the shortest subgradient, and returns its length over them.
   REGDEEP_DEVICE double score() {
     const T *const code = array(kCode), *const pull = array(kPull);
-    const T *const penalty = static_cast<const T*>(a.penalty), weight = factor();
+    const T* const penalty = array(kAllPenalties);
     T* const scores = array(kScore);
     Lanes::each(atoms, [&](int j) {
-      const T excess = std::abs(soft(pull[j], weight * penalty[j]));
+      const T excess = std::abs(soft(pull[j], penalty[j]));
       scores[j] = code[j] == 0 ? excess : 0;
     });
     Lanes::each(int(a.groups), [&](int g) {
       const int begin = int(a.starts[g]), count = int(a.starts[g + 1]) - begin;
-      if (Lanes::squares(code + begin, count) == 0) shrink_group(scores + begin, count, weight);
+      if (Lanes::squares(code + begin, count) == 0)
+        shrink_group(scores + begin, array(kAllWeights) + begin, count, 1);
     });
     return std::sqrt(Lanes::dot(scores, scores, atoms));
   }
@@ -146,7 +180,8 @@ class GroupLasso {
       Lanes::each(width - size, [&](int i) { to[size + i] = 0; });
     };
     copy(target(), array(kTarget));
-    copy(static_cast<const T*>(a.penalty), array(kPenalty));
+    copy(array(kAllPenalties), array(kPenalty));
+    copy(array(kAllWeights), array(kWeights));
     copy(array(kCode), array(kLast));
     copy(array(kPull), array(kLastPull));
     for (int64_t r = 0; r < size && !whole; ++r) {
@@ -175,11 +210,13 @@ class GroupLasso {
 
     double residual = std::numeric_limits<double>::infinity();
     for (T momentum = 1; steps < a.most_iterations && residual > goal; ++steps) {
-      const T step = 1 / curvature, shrink = factor() * step;
+      if (pace.stopped(int64_t(width) * width)) break;
+      const T step = 1 / curvature;
       Lanes::each(width,
-                  [&](int j) { next[j] = soft(y[j] + step * y_pull[j], shrink * penalty[j]); });
+                  [&](int j) { next[j] = soft(y[j] + step * y_pull[j], step * penalty[j]); });
       Lanes::each(groups, [&](int g) {
-        shrink_group(next + starts[g], (g + 1 < groups ? starts[g + 1] : size) - starts[g], shrink);
+        const int count = (g + 1 < groups ? starts[g + 1] : size) - starts[g];
+        shrink_group(next + starts[g], array(kWeights) + starts[g], count, step);
       });
       correlate(next, array(kTarget), gram, width, next_pull);
       Lanes::each(width,
@@ -206,23 +243,39 @@ class GroupLasso {
   }
 
   const SparseCode& a;
+  typename Lanes::Pace& pace;
   const int atoms;
   const int64_t signal;
   T* const workspace;
   T curvature;
   int size = 0, groups = 0;  // of the working set
   bool whole = false;
+  bool even = true;  // whether all atoms have one weight in the group penalty
   int64_t steps = 0;
 };
 
-template <class T, class Lanes, Solver kSolver>
-REGDEEP_DEVICE void solve(const SparseCode& args, int64_t signal, void* workspace) {
-  if constexpr (kSolver == Solver::kGroupLasso) {
-    GroupLasso<T, Lanes>(args, signal, workspace).solve();
-  } else if constexpr (kSolver == Solver::kLasso) {
-    ActiveSet<T, Lanes>(args, signal, workspace).lasso();
+// What a kernel is compiled for. OMP and the lasso share theirs.
+enum class Job { kSearch, kDirectSearch, kSupport, kDirectSupport, kGroups };
+
+REGDEEP_INLINE Job job_of(const SparseCode& args) {
+  if (args.solver == Solver::kGroupLasso) return Job::kGroups;
+  return Job(2 * (args.solver == Solver::kSupport) + !args.gram);
+}
+
+template <class T, class Lanes, Job kJob>
+REGDEEP_DEVICE void solve(const SparseCode& args, int64_t signal, void* workspace,
+                          typename Lanes::Pace& pace) {
+  if (args.only_doubtful && args.outcomes[signal] != kDoubtful) return;
+  if constexpr (kJob == Job::kGroups) {
+    GroupLasso<T, Lanes>(args, signal, workspace, pace).solve();
   } else {
-    ActiveSet<T, Lanes>(args, signal, workspace).pursue();
+    constexpr bool kDirect = kJob == Job::kDirectSearch || kJob == Job::kDirectSupport;
+    ActiveSet<T, Lanes, kDirect> set(args, signal, workspace, pace);
+    if constexpr (kJob == Job::kSearch || kJob == Job::kDirectSearch) {
+      set.solve();
+    } else {
+      set.solve_on_support();
+    }
   }
 }
 

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._utils.checks import integer, number, same_device
+from .._utils.checks import as_tensor, integer, number, same_device
+from .._utils.devices import send
 
 # The Gram matrix of this many atoms takes 4 GiB in float32.
 MAX_ATOMS = 2**15
@@ -40,7 +41,8 @@ def code_dtype(x: Tensor, dictionary: Tensor) -> torch.dtype:
     return dtype if dtype.is_floating_point else torch.float32
 
 
-def omp_limits(dictionary: Tensor, sparsity: Any, tol: Any) -> tuple[int, float]:
+def omp_limits(dictionary: Tensor, sparsity: Any, tol: Any) -> tuple[int, float | Tensor | None]:
+    """The most atoms, or 0 for any number, and the tolerance."""
     most = min(dictionary.shape)
     if sparsity is None and tol is None:
         raise ValueError("omp needs sparsity, tol or both.")
@@ -49,7 +51,64 @@ def omp_limits(dictionary: Tensor, sparsity: Any, tol: Any) -> tuple[int, float]
             f"sparsity must be at most {most}, as no more atoms of a dictionary of shape "
             f"{tuple(dictionary.shape)} can be independent, got {sparsity}."
         )
-    return most if sparsity is None else int(sparsity), 0.0 if tol is None else number("tol", tol)
+    return int(sparsity or 0), None if tol is None else amounts("tol", tol, dictionary)
+
+
+def amounts(name: str, value: Any, like: Tensor) -> float | Tensor:
+    """A checked number, or a tensor whose shape and values are still to be checked."""
+    if isinstance(value, (list, tuple)):
+        value = np.asarray(value)
+    if not isinstance(value, Tensor) and getattr(value, "ndim", 0) == 0:
+        return number(name, value.item() if isinstance(value, np.ndarray) else value)
+    values = as_tensor(name, value)
+    if values.is_complex() or values.dtype == torch.bool:
+        raise TypeError(f"{name} must hold real numbers, got {values.dtype}.")
+    return send(values, like.device) if values.is_cpu and not values.requires_grad else values.to(like.device)
+
+
+def one_for_each(name: str, values: Tensor, count: int, what: str, like: Tensor) -> Tensor:
+    same_device(name, values, "dictionary", like)
+    if values.dim() > 1 or values.numel() not in (1, count):
+        raise ValueError(
+            f"{name} must be a number, or one for each of {count} {what}, got shape "
+            f"{tuple(values.shape)}."
+        )
+    return values.expand(count)
+
+
+def amounts_message(name: str) -> str:
+    return f"{name} must be finite and at least 0."
+
+
+def check_amounts(name: str, values: Tensor) -> None:
+    if not ((values >= 0) & values.isfinite()).all():
+        raise ValueError(amounts_message(name))
+
+
+def as_mask(mask: Tensor) -> Tensor:
+    if mask.dtype != torch.bool:
+        raise TypeError(
+            f"mask must hold bools, True where a value is known, got {mask.dtype}. For zeros and "
+            "ones, pass mask != 0."
+        )
+    return mask
+
+
+def check_mask(mask: Tensor | None, x: Tensor) -> None:
+    if mask is not None:
+        check_mask_shape(tuple(as_mask(mask).shape), tuple(x.shape))
+        same_device("mask", mask, "x", x)
+
+
+def check_mask_shape(mask: tuple[int, ...], x: tuple[int, ...]) -> None:
+    if mask != x:
+        raise ValueError(f"mask must have the shape of x, {x}, got {mask}.")
+
+
+def is_sparse(layout: Any) -> bool:
+    if layout is not torch.strided and layout is not torch.sparse_csr:
+        raise ValueError(f"layout must be torch.strided or torch.sparse_csr, got {layout!r}.")
+    return layout is torch.sparse_csr
 
 
 def group_numbers(groups: Any, atoms: int) -> list[int]:

@@ -1,12 +1,16 @@
 """Dictionary learning, and deep networks made of it (Singhal, Singh and Majumdar)."""
 
-from ._classifiers import LCKSVD, Ridge
-from ._classwise import FDDL, ClassShared, LowRankShared
+from ._classifiers import LCKSVD
+from ._classwise import FDDL
 from ._conv import Convolutional
 from ._layer import Layer
 from ._logistic import Logistic
+from ._modules import ConvSparseCoding, SparseCoding
 from ._network import DeepDictionary
+from ._online import Online
 from ._presets import preset
+from ._ridge import Ridge
+from ._shared import ClassShared, LowRankShared
 from ._unsupervised import KSVD, MOD, Multiplicative
 
 __all__ = [
@@ -15,12 +19,15 @@ __all__ = [
     "LCKSVD",
     "MOD",
     "ClassShared",
+    "ConvSparseCoding",
     "Convolutional",
     "DeepDictionary",
     "Layer",
     "Logistic",
     "LowRankShared",
     "Multiplicative",
+    "Online",
     "Ridge",
+    "SparseCoding",
     "preset",
 ]

@@ -1,4 +1,4 @@
-"""Layers that end a network with a score for each class."""
+"""Label-consistent K-SVD, which ends a network with a score for each class."""
 
 from typing import Any
 
@@ -7,15 +7,15 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from .._kernels import Coder
-from .._utils.checks import check_finite, integer, number
+from .._utils.checks import integer, number
 from ._classwise import allot
-from ._layer import Learned, Sparsity
+from ._layer import Learned
 from ._samples import Samples
 from ._unsupervised import k_svd
 from ._updates import Statistics, ridge
 
 
-class LCKSVD(Sparsity, Learned):
+class LCKSVD(Learned):
     """Label-consistent K-SVD (Jiang, Lin and Davis, 2011), which learns a classifier too.
 
         variant 1 (eq. 11):  ‖x − zD‖² + mu ‖t − zM‖²
@@ -26,7 +26,9 @@ class LCKSVD(Sparsity, Learned):
     It has the attributes of `MOD` too.
 
     Args:
-        n_atoms, sparsity, alpha, positive, iterations: As in `MOD`. Each class needs an atom.
+        n_atoms, sparsity, alpha, positive, iterations, tol, l2: As in `MOD`. Each class that has
+            samples needs an atom.
+        init: The first atoms, in even runs by class. They take the place of each class's K-SVD.
         variant: 1 or 2, as above.
         mu: The weight of the labels.
         refit: Whether to fit M again at the end, on codes found without labels.
@@ -54,9 +56,12 @@ class LCKSVD(Sparsity, Learned):
         mu: float = 0.3,
         refit: bool = True,
         iterations: int = 10,
+        init: Any = None,
+        tol: float | None = None,
+        l2: float = 0.0,
     ) -> None:
-        super().__init__(n_atoms, iterations, "classifier")
-        self._choose(sparsity, alpha, positive)
+        super().__init__(n_atoms, iterations, "classifier", init=init)
+        self._choose(sparsity, alpha, positive, tol, l2)
         self.variant, self.mu = integer("variant", variant, 1, 2), number("mu", mu, 1e-12)
         self.refit = bool(refit)
 
@@ -67,23 +72,30 @@ class LCKSVD(Sparsity, Learned):
             x: (rows, ...) samples, as `fit` takes them.
         """
         coder = self._coder(self._atoms())
-        return self._map(x, lambda rows: coder(rows) @ self.classifier.to(rows))
+        scores = self._map(x, lambda rows: coder(rows) @ self.classifier.to(rows))
+        # A class that had no samples scores zero, which would win where the others are no higher.
+        absent = ~self.classifier.any(0) & self.classifier.any()
+        return torch.where(absent, scores.amin(1, keepdim=True) - 1, scores)
+
+    def _kind(self) -> str:
+        return f"LCKSVD(variant={self.variant})"
 
     def _learn(self, samples: Samples) -> dict[str, Tensor]:
-        owners, starts = allot(samples, self.n_atoms), []
-        for c in range(samples.classes):
-            part = samples.of_class(c)
-            first = part.draw(int((owners == c).sum()))
-            starts.append(k_svd(part, first, min(5, self.iterations), self._coder, self.alpha)[0])
-        atoms = torch.cat(starts)
+        parts = samples.by_class()
+        owners, runs = allot(list(parts), self.n_atoms, 0, samples.device)
+        if self.init is None:
+            firsts = ((part, part.draw(runs[c].stop - runs[c].start)) for c, part in parts.items())
+            atoms = torch.cat([k_svd(self, *first, min(5, self.iterations))[0] for first in firsts])
+        else:
+            atoms = self._start(samples)
 
         joined = torch.eye(samples.classes).to(atoms)
         if self.variant == 2:
             joined = torch.cat([joined, joined[:, owners]], 1)
         joined *= self.mu**0.5
         stacked = samples.joined_with(joined)
-        start = torch.cat([atoms, self._read_out(samples, self._coder(atoms)) @ joined], 1)
-        rows, costs = k_svd(stacked, F.normalize(start), self.iterations, self._coder, self.alpha)
+        start = torch.cat([atoms, self._read_out(samples, self._coder(atoms, False)) @ joined], 1)
+        rows, costs = k_svd(self, stacked, F.normalize(start), self.iterations)
 
         atoms, scores = (
             rows[:, : samples.width],
@@ -93,65 +105,11 @@ class LCKSVD(Sparsity, Learned):
         lengths = torch.where(lengths > 1e-6, lengths, torch.inf)
         atoms, classifier = atoms / lengths, scores / lengths / self.mu**0.5
         if self.refit:
-            classifier = self._read_out(samples, self._coder(atoms))
+            classifier = self._read_out(samples, self._coder(atoms, False))
         return {"atoms": atoms, "classifier": classifier, "objective": costs}
 
     def _read_out(self, samples: Samples, coder: Coder) -> Tensor:
         sums = Statistics(samples, self.n_atoms, samples.classes)
         for index, x in samples.chunks(self.n_atoms):
-            sums.add(coder(x), samples.targets(index))
+            sums.add(coder.compact(x), samples.targets(index))
         return ridge(*sums.means()[:2], 1e-2).to(samples.dtype)
-
-
-class Ridge(Learned):
-    """Linear least squares on one-hot labels: the baseline, and the read-out of any other layer.
-
-    Args:
-        strength: The L2 penalty, as a share of the features' mean variance.
-
-    Attributes:
-        atoms: (classes, values in a row), the weights.
-        bias: (classes,).
-
-    Example:
-        >>> Ridge().fit(torch.eye(3), [0, 1, 2]).scores(torch.eye(3)).argmax(1)
-        tensor([0, 1, 2])
-    """
-
-    bias: Tensor
-    _supervised = _distributed = True
-
-    def __init__(self, strength: float = 0.01) -> None:
-        super().__init__(1, 1, "bias")
-        self.strength = number("strength", strength, 1e-9)
-
-    def extra_repr(self) -> str:
-        return f"strength={self.strength}"
-
-    def scores(self, x: Any) -> Tensor:
-        """(rows, classes), as `encode` gives too.
-
-        Args:
-            x: (rows, ...) samples, as `fit` takes them.
-        """
-        return self.encode(x)
-
-    def _coder(self, atoms: Tensor) -> Any:
-        def scores(x: Tensor) -> Tensor:
-            check_finite("x", x)
-            return F.linear(x, atoms, self.bias.to(atoms))
-
-        return scores
-
-    def _learn(self, samples: Samples) -> dict[str, Tensor]:
-        means = Statistics(samples, 1, samples.width + samples.classes)
-        for index, x in samples.chunks():
-            means.cross += torch.cat([x, samples.targets(index)], 1).sum(0, dtype=torch.float64)
-        centre, shares = (
-            means.means()[1][0].to(samples.dtype).split([samples.width, samples.classes])
-        )
-        sums = Statistics(samples, samples.width, samples.classes)
-        for index, x in samples.chunks():
-            sums.add(x - centre, samples.targets(index) - shares)
-        weight = ridge(*sums.means()[:2], self.strength).to(samples.dtype)
-        return {"atoms": weight.T, "bias": shares - centre @ weight}

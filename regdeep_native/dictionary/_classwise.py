@@ -1,57 +1,72 @@
 """Supervised layers in which each class has atoms of its own."""
 
-from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from .._kernels import Coder, Solver
-from .._utils.checks import integer, number
+from .._utils.checks import number
 from ._layer import Learned
 from ._samples import Samples
 from ._updates import Statistics, Worst, descend, squares
 
-# Singular values are smoothed by this much in the nuclear norm.
-_SMOOTHING = 0.01
 
 
-def allot(samples: Samples, n_atoms: int, shared: int = 0) -> Tensor:
-    """Each atom's class, in even runs. Shared atoms come last, and have the class −1."""
+def allot(
+    classes: list[int], n_atoms: int, shared: int, device: torch.device
+) -> tuple[Tensor, dict[int, slice]]:
+    """Each atom's class, and each class's even run of atoms. Shared ones come last, as class −1."""
     own = n_atoms - shared
-    if own < samples.classes:
+    if own < len(classes):
         raise ValueError(
-            f"n_atoms must be at least {samples.classes + shared}, for one atom in each of "
-            f"{samples.classes} classes, got {n_atoms}."
+            f"n_atoms must be at least {len(classes) + shared}, for one atom in each of "
+            f"{len(classes)} classes, got {n_atoms}."
         )
-    owners = torch.cat([torch.arange(own) * samples.classes // own, torch.full((shared,), -1)])
-    return owners.to(samples.device)
+    ends = [-(-own * place // len(classes)) for place in range(len(classes) + 1)]
+    runs = dict(zip(classes, map(slice, ends, ends[1:]), strict=True))
+    if shared:
+        runs[-1] = slice(own, n_atoms)
+    owners = [c for c, run in runs.items() for _ in range(run.start, run.stop)]
+    return torch.tensor(owners, device=device), runs
 
 
-class _Classwise(Learned):
+class Classwise(Learned):
     owners: Tensor
     _supervised = True
 
-    def __init__(self, n_atoms: int, alpha: float, positive: bool, iterations: int) -> None:
-        super().__init__(n_atoms, iterations, "owners")
+    def __init__(
+        self, n_atoms: int, alpha: float, positive: bool, iterations: int, init: Any, *more: str
+    ) -> None:
+        super().__init__(n_atoms, iterations, "owners", *more, init=init)
         self.alpha, self.positive = number("alpha", alpha), bool(positive)
 
-    def _coder(self, atoms: Tensor) -> Coder:
-        return Coder(atoms, Solver.lasso, alpha=self.alpha, positive=self.positive)
+    def _lay_out(
+        self, samples: Samples, shared: int
+    ) -> tuple[Tensor, Tensor, dict[int, slice], dict[int, Samples]]:
+        """The first atoms, their owners, and each class's run of atoms and samples."""
+        parts = samples.by_class()
+        owners, runs = allot(list(parts), self.n_atoms, shared, samples.device)
+        if self.init is not None:
+            return self._start(samples), owners, runs, parts
+        atoms = [part.draw(runs[c].stop - runs[c].start) for c, part in parts.items()]
+        return torch.cat([*atoms, samples.draw(shared)]), owners, runs, parts
 
-    def _start(self, samples: Samples, shared: int) -> tuple[Tensor, Tensor, list[Samples]]:
-        owners, parts = (
-            allot(samples, self.n_atoms, shared),
-            list(map(samples.of_class, range(samples.classes))),
-        )
-        atoms = [part.draw(int((owners == c).sum())) for c, part in enumerate(parts)]
-        return torch.cat([*atoms, samples.draw(shared)]), owners, parts
+    def _mend(self, atoms: Tensor, runs: dict[int, slice], gram: Tensor, worst: dict[int, Worst]) -> None:
+        used = gram.diagonal() > 0
+        for c, samples in worst.items():
+            atoms[runs[c]] = samples.mend(atoms[runs[c]], used[runs[c]])
 
-    def _mend(self, atoms: Tensor, owners: Tensor, gram: Tensor, worst: list[Worst]) -> None:
-        for c, samples in enumerate(worst):
-            atoms[owners == c] = samples.mend(atoms[owners == c], gram.diagonal()[owners == c] > 0)
+    def _mismatch(self, state: dict[str, Tensor]) -> str | None:
+        if "owners" in state and state["owners"].numel() == self.n_atoms:
+            found, shared = int((state["owners"] < 0).sum()), getattr(self, "shared", 0)
+            if found != shared:
+                return f"it has {found} shared atoms, and not {shared}"
+        return super()._mismatch(state)
 
 
-class FDDL(_Classwise):
+class FDDL(Classwise):
     """Fisher discrimination dictionary learning (Yang, Zhang, Feng and Zhang, 2011).
 
     For a sample of class c, all atoms should fit it, those of c alone should too, and each other
@@ -66,12 +81,19 @@ class FDDL(_Classwise):
         n_atoms, positive, iterations: As in `MOD`.
         alpha: The penalty on the ℓ1 norm of a code.
         fisher: The weight of the Fisher criterion.
+        init: The first atoms, in even runs by class. By default samples of each class.
+        final: Whether it ends a network with its own `scores`, in place of a `Ridge`. It then
+            keeps `means`, (classes, n_atoms): each class's mean code, found without labels.
+        mean_weight: The weight, in those scores, of a code's distance from the class's mean.
 
     Example:
         >>> x, labels = torch.rand(60, 8), torch.arange(60) % 3
         >>> FDDL(6).fit(x, labels, progress=False).owners
         tensor([0, 0, 1, 1, 2, 2])
     """
+
+    means: Tensor
+    final, mean_weight = False, 0.1  # for layers pickled before they had these
 
     def __init__(
         self,
@@ -81,16 +103,52 @@ class FDDL(_Classwise):
         fisher: float = 0.005,
         positive: bool = False,
         iterations: int = 10,
+        init: Any = None,
+        final: bool = False,
+        mean_weight: float = 0.1,
     ) -> None:
-        super().__init__(n_atoms, alpha, positive, iterations)
-        self.fisher = number("fisher", fisher)
+        super().__init__(n_atoms, alpha, positive, iterations, init, *["means"] * bool(final))
+        self.fisher, self.final = number("fisher", fisher), bool(final)
+        self.mean_weight = number("mean_weight", mean_weight)
+
+    def scores(self, x: Any) -> Tensor:
+        """−‖x − z_c D_c‖² − mean_weight ‖z − means_c‖²  for each class c, (rows, classes).
+
+        This is the paper's global classifier. A layer that is not `final` has the first term only.
+
+        Args:
+            x: (rows, ...) samples, as `fit` takes them.
+        """
+        atoms = self._atoms()
+        coder = self._coder(atoms)
+        return self._map(x, lambda rows: self._scores_of(rows, coder(rows), atoms))
+
+    def _traced_scores(self, x: Tensor, atoms: Tensor, classifier: Tensor | None = None) -> Tensor:
+        return self._scores_of(x, self._traced_codes(x, atoms), atoms)
+
+    def _scores_of(self, x: Tensor, z: Tensor, atoms: Tensor) -> Tensor:
+        members = F.one_hot(self.owners).to(z)
+        overlaps = atoms @ atoms.T * (self.owners[:, None] == self.owners)
+        scores = (z * (2 * x @ atoms.T - z @ overlaps)) @ members - x.square().sum(1, keepdim=True)
+        if self.final:
+            means = self.means.to(z)
+            distances = z.square().sum(1, keepdim=True) - 2 * z @ means.T + squares(means)
+            scores = scores - self.mean_weight * distances
+        return torch.where(members.any(0), scores, scores.detach().amin(1, keepdim=True) - 1)
+
+    def _mean_codes(self, atoms: Tensor, parts: dict[int, Samples]) -> Tensor:
+        coder, means = self._coder(atoms), atoms.new_zeros((max(parts) + 1, len(atoms)))
+        for c, part in parts.items():
+            for _, x in part.chunks(len(atoms)):
+                means[c] += coder(x).sum(0) / part.count
+        return means
 
     def _learn(self, samples: Samples) -> dict[str, Tensor]:
-        atoms, owners, parts = self._start(samples, 0)
+        atoms, owners, runs, parts = self._lay_out(samples, 0)
         blocks, costs = owners[:, None] == owners, []
-        shares = atoms.new_tensor([part.count / samples.count for part in parts])
+        shares = atoms.new_tensor([part.count / samples.count for part in parts.values()])
         means, codes = (
-            atoms.new_zeros((samples.classes, len(atoms))),
+            atoms.new_zeros((len(parts), len(atoms))),
             dict[tuple[int, int], Tensor](),
         )
         for done in samples.rounds(self.iterations):
@@ -104,16 +162,16 @@ class FDDL(_Classwise):
             drifts, means = 2 * means - shares @ means, torch.zeros_like(means)
             sums, worst = (
                 Statistics(samples, len(atoms)),
-                [Worst(samples, len(atoms) // len(parts)) for _ in parts],
+                {c: Worst(samples, len(atoms) // len(parts)) for c in parts},
             )
-            for c, part in enumerate(parts):
-                own = owners == c
+            for (c, part), drift, mean in zip(parts.items(), drifts, means, strict=True):
+                own = runs[c]
                 for place, (_, x) in enumerate(part.chunks(len(atoms))):
                     last = codes[c, place].to_dense() if done else 0
-                    fit = x @ atoms.T * own
-                    z = coder(x, fit + self.fisher * (drifts[c] + last))
+                    fit = F.pad(x @ atoms[own].T, (own.start, len(atoms) - own.stop))
+                    z = coder(x, fit + self.fisher * (drift + last))
                     codes[c, place] = z.to_sparse()
-                    means[c] += z.sum(0) / max(part.count, 1)
+                    mean += z.sum(0) / part.count
                     errors = squares(x - z @ atoms)
                     worst[c].add(x, errors)
                     sums.add(z, x)
@@ -125,168 +183,6 @@ class FDDL(_Classwise):
             costs.append(cost + (gram * overlaps).sum() / 2 + self.fisher * scatter)
             atoms = descend(atoms, gram + gram * blocks, cross)
             if done + 2 < self.iterations:
-                self._mend(atoms, owners, gram, worst)
-        return {"atoms": atoms, "owners": owners, "objective": torch.stack(costs)}
-
-
-class ClassShared(_Classwise):
-    """Atoms for each class and shared ones, kept incoherent between classes (eq. 13 and 14).
-
-    For a sample of class c, all atoms should fit it, and so should those of c with the shared ones:
-
-        ½‖x − zD‖² + ½‖x − z_c D_c − z_s D_s‖² + alpha‖z‖₁
-
-    Its mean over samples is joined by  (incoherence / 2K) Σ_{i≠j} ‖D_i D_jᵀ‖²  over pairs of
-    classes, with K atoms in all. The attributes are those of `FDDL`.
-
-    Args:
-        n_atoms, positive, iterations: As in `MOD`.
-        shared: How many of the atoms are shared; by default a tenth. Their owner is −1.
-        alpha: The penalty on the ℓ1 norm of a code.
-        incoherence: The weight of the overlap between the atoms of different classes.
-
-    Example:
-        >>> x, labels = torch.rand(60, 8), torch.arange(60) % 3
-        >>> ClassShared(8, shared=2).fit(x, labels, progress=False).owners
-        tensor([ 0,  0,  1,  1,  2,  2, -1, -1])
-    """
-
-    rank_penalty = 0.0
-
-    def __init__(
-        self,
-        n_atoms: int,
-        *,
-        shared: int | None = None,
-        alpha: float = 0.05,
-        incoherence: float = 1e-4,
-        positive: bool = True,
-        iterations: int = 10,
-    ) -> None:
-        super().__init__(n_atoms, alpha, positive, iterations)
-        most = self.n_atoms - 1
-        self.shared = self.n_atoms // 10 if shared is None else integer("shared", shared, 0, most)
-        self.incoherence = number("incoherence", incoherence)
-
-    def _training_coder(self, atoms: Tensor, owners: Tensor, extra: Tensor) -> Coder:
-        return Coder(atoms, Solver.lasso, alpha=self.alpha, positive=self.positive, extra=extra)
-
-    def _penalty(self, z: Tensor, owners: Tensor) -> Tensor:
-        return self.alpha * z.abs().sum()
-
-    def _learn(self, samples: Samples) -> dict[str, Tensor]:
-        (atoms, owners, parts), costs = self._start(samples, self.shared), []
-        for done in samples.rounds(self.iterations):
-            sums, overlaps = Statistics(samples, len(atoms)), atoms @ atoms.T
-            worst = [Worst(samples, len(atoms) // len(parts)) for _ in parts]
-            for c, part in enumerate(parts):
-                allowed = (owners == c) | (owners < 0)
-                coder = self._training_coder(atoms, owners, overlaps * allowed * allowed[:, None])
-                for _, x in part.chunks(len(atoms)):
-                    z = coder(x, x @ atoms.T * allowed)
-                    errors = squares(x - z[:, allowed] @ atoms[allowed])
-                    worst[c].add(x, errors)
-                    sums.add(z, x)
-                    sums.add(z[:, allowed], x, allowed.nonzero()[:, 0])
-                    sums.cost += (errors + squares(x - z @ atoms)).sum() / 2
-                    sums.cost += self._penalty(z, owners)
-            gram, cross, cost = sums.means()
-            costs.append(cost + sum(self._block_costs(atoms, owners)))
-            for c in owners.unique().tolist():
-                atoms[owners == c] = self._update(atoms, owners, c, gram, cross)
-            if done + 2 < self.iterations:
-                self._mend(atoms, owners, gram, worst)
-        return {"atoms": atoms, "owners": owners, "objective": torch.stack(costs)}
-
-    def _block_costs(self, atoms: Tensor, owners: Tensor) -> Iterator[Tensor]:
-        for c in range(int(owners.max()) + 1):
-            own, rivals = atoms[owners == c], atoms[(owners != c) & (owners >= 0)]
-            yield self.incoherence / (2 * len(atoms)) * (own @ rivals.T).square().sum()
-            yield self.rank_penalty / len(atoms) * _smoothed_spectrum(own)[0].sum()
-
-    def _update(self, atoms: Tensor, owners: Tensor, c: int, gram: Tensor, cross: Tensor) -> Tensor:
-        """Lowers a quadratic bound on the objective in the atoms of class c."""
-        own, wide, stiffness = owners == c, atoms.double(), 0.0
-        cross, gram = cross[own] - gram[own][:, ~own] @ wide[~own], gram[own][:, own]
-        rivals = wide[~own & (owners >= 0)]
-        if c >= 0 and len(rivals):
-            weight = 2 * self.incoherence / len(atoms)
-            cross -= weight * wide[own] @ rivals.T @ rivals
-            stiffness = weight * float((rivals @ rivals.T).abs().sum(1).max())
-        if c >= 0 and self.rank_penalty:
-            values, vectors = _smoothed_spectrum(wide[own])
-            gram += self.rank_penalty / len(atoms) * (vectors / values) @ vectors.T
-        return descend(atoms[own], gram, cross, stiffness)
-
-
-def _smoothed_spectrum(atoms: Tensor) -> tuple[Tensor, Tensor]:
-    values, vectors = torch.linalg.eigh(atoms @ atoms.T)
-    return (values.relu() + _SMOOTHING**2).sqrt(), vectors
-
-
-class LowRankShared(ClassShared):
-    """`ClassShared` with codes that use few classes, and class dictionaries of low rank.
-
-    A sample's cost gains  group_alpha Σ_j ‖z_j‖  over the classes and the shared atoms, and the
-    whole gains  (rank_penalty / K) Σ_c ‖D_c‖_*. This is our reading of the paper's reference 19,
-    which we could not obtain.
-
-    Args:
-        n_atoms, shared, alpha, incoherence, positive, iterations: As in `ClassShared`.
-        group_alpha: The penalty on the length of each class's part of a code.
-        rank_penalty: The weight of the nuclear norms ‖D_c‖_*.
-
-    Example:
-        >>> x, labels = torch.rand(60, 8), torch.arange(60) % 3
-        >>> LowRankShared(9).fit(x, labels, progress=False).encode(x).shape
-        torch.Size([60, 9])
-    """
-
-    _newest_format = 2
-
-    def __init__(
-        self,
-        n_atoms: int,
-        *,
-        shared: int | None = None,
-        alpha: float = 0.02,
-        group_alpha: float = 0.05,
-        incoherence: float = 1e-4,
-        rank_penalty: float = 1e-3,
-        positive: bool = True,
-        iterations: int = 10,
-    ) -> None:
-        super().__init__(
-            n_atoms,
-            shared=shared,
-            alpha=alpha,
-            incoherence=incoherence,
-            positive=positive,
-            iterations=iterations,
-        )
-        self.group_alpha = number("group_alpha", group_alpha)
-        self.rank_penalty = number("rank_penalty", rank_penalty)
-
-    def _coder(self, atoms: Tensor) -> Coder:
-        # At this tolerance the solver's path shows in the codes, and format 1 has no working set.
-        return self._training_coder(atoms, self.owners, None, working_set=int(self.format) > 1)
-
-    def _training_coder(
-        self, atoms: Tensor, owners: Tensor, extra: Tensor | None, working_set: bool = True
-    ) -> Coder:
-        return Coder(
-            atoms,
-            Solver.group_lasso,
-            alpha=self.alpha,
-            positive=self.positive,
-            extra=extra,
-            groups=(owners + 1).tolist(),
-            group_alpha=self.group_alpha,
-            tol=1e-3,
-            max_iter=20_000,
-            working_set=working_set,
-        )
-
-    def _penalty(self, z: Tensor, owners: Tensor) -> Tensor:
-        energy = z.new_zeros((len(z), int(owners.max()) + 2)).index_add_(1, owners + 1, z * z)
-        return super()._penalty(z, owners) + self.group_alpha * energy.sqrt().sum()
+                self._mend(atoms, runs, gram, worst)
+        learned = {"atoms": atoms, "owners": owners, "objective": torch.stack(costs)}
+        return learned | ({"means": self._mean_codes(atoms, parts)} if self.final else {})

@@ -1,18 +1,22 @@
-"""A first layer for images: a dictionary of patches, and pooling."""
+"""A layer for images: a dictionary of patches, and pooling."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
-from .._kernels import Coder, Solver
 from .._utils.checks import check_finite, choice, integer, number, same_device
+from .._utils.devices import send
 from .._utils.patches import contrasts, whitening_matrix, windows
 from .._utils.rows import Rows
 from ._layer import Learned, by_chunks
 from ._samples import Samples
 from ._unsupervised import MOD
+
+# Codes are at most about 1. Below this feature, its gradient stops growing.
+_LEAST_ROOT = 0.03
 
 
 class Convolutional(Learned):
@@ -25,6 +29,7 @@ class Convolutional(Learned):
 
     Args:
         n_atoms, iterations: As in `MOD`.
+        init: The first atoms, in the whitened space, as another such layer's `atoms` are.
         patch: The side of a patch.
         grid: The number of cells along each side.
         alpha: The lasso's penalty. Whitened patches have a mean square length of 1.
@@ -43,7 +48,8 @@ class Convolutional(Learned):
 
     whitening: Tensor
     floor: Tensor
-    raw_input = True
+    raw_input = positive = True
+    _atom_dims = 4
 
     def __init__(
         self,
@@ -55,8 +61,9 @@ class Convolutional(Learned):
         encoder: str = "threshold",
         patches: int = 100_000,
         iterations: int = 15,
+        init: Any = None,
     ) -> None:
-        super().__init__(n_atoms, iterations, "whitening", "floor")
+        super().__init__(n_atoms, iterations, "whitening", "floor", init=init)
         choice("encoder", encoder, ("lasso", "threshold"))
         self.patch, self.grid = integer("patch", patch, 2), integer("grid", grid, 1)
         self.alpha, self.encoder = number("alpha", alpha), encoder
@@ -72,23 +79,54 @@ class Convolutional(Learned):
         if isinstance(x, Tensor):
             same_device("x", x, "the layer", atoms)
         shape = self._image_shape(rows.shape, atoms.shape[1])
-        code, whitening = self._coder(atoms.flatten(1)), self.whitening.to(atoms)
-        down, across = (_tents(side - self.patch + 1, self.grid).to(atoms) for side in shape[1:])
+        code = self._coder(atoms.flatten(1)) if self.encoder == "lasso" else None
 
         def features(chunk: Tensor) -> Tensor:
             check_finite("x", images := chunk.to(atoms).reshape(len(chunk), *shape))
+            return self._features(images, atoms, code)
+
+        widest = max(len(atoms), len(self.whitening) if code else shape[0])
+        return by_chunks(
+            rows, max(1, 2**21 // (shape[1] * shape[2] * widest)), features, atoms.device
+        )
+
+    def _traced_codes(self, x: Tensor, atoms: Tensor) -> Tensor:
+        def code(patches: Tensor) -> Tensor:
+            return super(Convolutional, self)._traced_codes(patches, atoms.flatten(1))
+
+        images = x.reshape(len(x), *self._image_shape(tuple(x.shape[1:]), atoms.shape[1]))
+        return self._features(images, atoms, code if self.encoder == "lasso" else None)
+
+    def _features(
+        self, images: Tensor, atoms: Tensor, code: Callable[[Tensor], Tensor] | None
+    ) -> Tensor:
+        whitening = self.whitening.to(atoms)
+        if code is None:
+            z = self._thresholded(images, atoms.flatten(1) @ whitening.T)
+        else:
             places = windows(images, self.patch)
             z = code(contrasts(places.flatten(0, 2).flatten(1), self.floor) @ whitening)
-            bands = down @ z.unflatten(0, places.shape[:3]).flatten(2)
-            return (across @ bands.unflatten(2, (-1, len(atoms)))).sqrt().flatten(1)
+            z = z.unflatten(0, places.shape[:3])
+        down, across = (send(_tents(n, self.grid).to(z.dtype), z.device) for n in z.shape[1:3])
+        bands = (down.expand(len(z), -1, -1) @ z.flatten(2)).unflatten(2, z.shape[2:])
+        return _Root.apply(across.expand(len(z), self.grid, -1, -1) @ bands).flatten(1)
 
-        per_image = shape[1] * shape[2] * max(len(atoms), len(whitening))
-        return by_chunks(rows, max(1, 2**21 // per_image), features, atoms.device)
+    def _thresholded(self, images: Tensor, filters: Tensor) -> Tensor:
+        """(N, rows, columns, atoms), by a convolution. A centred filter ignores a patch's mean."""
+        filters = (filters - filters.mean(1, keepdim=True)).view_as(self.atoms)
+        images = images - images.mean((1, 2, 3), keepdim=True)  # so that little cancels below
+        images = images.contiguous(memory_format=torch.channels_last)
+        moments = torch.stack([images.mean(1), images.square().mean(1)], 1)
+        mean, square = F.avg_pool2d(moments, self.patch, 1).unbind(1)
+        gain = ((square - mean.square()).relu() + self.floor).rsqrt()
+        z = F.conv2d(images, filters.contiguous(memory_format=torch.channels_last)).movedim(1, 3)
+        return (z * gain[..., None]).sub_(self.alpha).relu_()
 
-    def _coder(self, atoms: Tensor) -> Callable[[Tensor], Tensor]:
-        if self.encoder == "lasso":
-            return Coder(atoms, Solver.lasso, alpha=self.alpha, positive=True)
-        return lambda x: (x @ atoms.T).sub_(self.alpha).relu_()
+    def _mismatch(self, state: dict[str, Tensor]) -> str | None:
+        shape = state["atoms"].shape if "atoms" in state else ()
+        if len(shape) == 4 and shape[2:] != (self.patch, self.patch):
+            return f"its patches have a side of {shape[2]}, and not {self.patch}"
+        return super()._mismatch(state)
 
     def _image_shape(self, shape: tuple[int, ...], channels: int | None = None) -> tuple[int, ...]:
         full = (1, *shape) if len(shape) == 2 else shape
@@ -117,7 +155,7 @@ class Convolutional(Learned):
         # Whitening is partial: a full one raises noise, which costs accuracy.
         whitening = whitening_matrix(patches)
         whitening /= (patches @ whitening).square().sum(1).mean().sqrt()
-        layer = MOD(self.n_atoms, alpha=self.alpha, positive=True, iterations=self.iterations)
+        layer = MOD(self.n_atoms, alpha=self.alpha, positive=True, iterations=self.iterations, init=self.init)
         layer.fit(patches @ whitening, generator=samples.generator, progress=samples.progress)
         atoms = layer.atoms.view(-1, shape[0], self.patch, self.patch)
         return {
@@ -126,6 +164,19 @@ class Convolutional(Learned):
             "floor": floor,
             "objective": layer.objective,
         }
+
+
+class _Root(torch.autograd.Function):
+    """The square root, with a slope that stays finite at zero."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(root := x.sqrt())
+        return root
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad / ctx.saved_tensors[0].clamp_min(_LEAST_ROOT).mul_(2)
 
 
 def _tents(places: int, cells: int) -> Tensor:

@@ -1,18 +1,20 @@
 """The interface of a layer, and what the built-in ones have in common."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from .. import ops
 from .._args.sparse import MAX_ATOMS
-from .._kernels import Coder, Solver
-from .._utils.checks import integer, math_dtype, number, same_device
+from .._kernels import Coder, Codes, Solver
+from .._utils.checks import as_tensor, check_finite, integer, math_dtype, number, same_device
 from .._utils.devices import full_precision
 from .._utils.rows import Rows
-from .._utils.stored import Stored
-from ._samples import Samples
+from ._samples import Samples, unit_rows
+from ._state import Checked, undone_on_failure
 
 _Self = TypeVar("_Self", bound="Learned")
 
@@ -62,21 +64,48 @@ class Layer(nn.Module):
         return self.encode(x)
 
 
-class Learned(Stored, Layer):
-    """The base of the built-in layers. `_learn` returns the value of each buffer by its name."""
+class Learned(Checked, Layer):
+    """The base of the built-in layers. `_learn` returns the value of each buffer by its name.
+
+    A layer codes by OMP if it has `sparsity` or `tol`, and otherwise by the lasso.
+    """
 
     atoms: Tensor
     objective: Tensor
     _supervised = False
     _distributed = False
+    _nonnegative_atoms = False
+    _atom_dims = 2
+    # For layers without these arguments, and for those pickled before they had them.
+    sparsity: int | None = None
+    tol: float | None = None
+    init: Tensor | None = None
+    alpha = l2 = 0.0
+    positive = False
 
-    def __init__(self, n_atoms: int, iterations: int, *more: str) -> None:
+    def __init__(self, n_atoms: int, iterations: int, *more: str, init: Any = None) -> None:
         super().__init__("atoms", "objective", *more)
         self.n_atoms = integer("n_atoms", n_atoms, 1, MAX_ATOMS)
         self.iterations = integer("iterations", iterations, 1)
+        if init is not None:
+            self.init = as_tensor("init", init).detach().clone()
+            if self.init.dim() < 2 or len(self.init) != self.n_atoms:
+                raise ValueError(
+                    f"init must have a row for each of {self.n_atoms} atoms, got shape "
+                    f"{tuple(self.init.shape)}."
+                )
+            if self.init.is_complex():
+                raise TypeError(f"init must hold real numbers, got {self.init.dtype}.")
+            check_finite("init", self.init)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_init" in state:  # its name in earlier releases
+            state["init"] = state.pop("_init")
+        super().__setstate__(state)
 
     def extra_repr(self) -> str:
-        public = {k: v for k, v in vars(self).items() if k[0] != "_" and k != "training"}
+        hidden = ("training", "init")
+        public = {k: v for k, v in vars(self).items() if k[0] != "_" and k not in hidden}
         return ", ".join(f"{name}={value!r}" for name, value in public.items())
 
     def fit(  # type: ignore[override]
@@ -88,7 +117,7 @@ class Learned(Stored, Layer):
         group: Any = None,
         progress: bool = True,
     ) -> _Self:
-        """Learn new atoms on the device of `x`.
+        """Learn new atoms on the device of `x`. A call that fails changes nothing.
 
         Args:
             x: Rows of any shape: a tensor or an array, dense or sparse.
@@ -109,14 +138,43 @@ class Learned(Stored, Layer):
         samples = Samples(x, labels if self._supervised else None, generator, group, progress, name)
         with torch.no_grad(), full_precision(samples.device):
             learned = self._learn(samples)
+        return self._commit(learned, samples.device, samples)
+
+    def _commit(
+        self: _Self, learned: dict[str, Tensor], device: torch.device, samples: Samples | None
+    ) -> _Self:
         if not all(value.isfinite().all() for value in learned.values()):
             raise FloatingPointError(
-                f"{name} overflowed. Scale the rows of x to about unit length."
+                f"{type(self).__name__} overflowed. Scale the rows of x to about unit length."
             )
-        for buffer, value in learned.items():
-            setattr(self, buffer, value.contiguous())
-        self.format = torch.tensor(self._newest_format)
-        return self.to(samples.device)
+        with undone_on_failure(self):
+            for buffer, value in learned.items():
+                setattr(self, buffer, value.contiguous())
+            self.format = torch.tensor(self._newest_format)
+            self.to(device)
+            if samples is not None and self.alpha and not self.raw_input:
+                self._notice_empty_codes(samples.spaced(256))
+        return self
+
+    def _notice_empty_codes(self, x: Tensor) -> None:
+        x = x[x.any(1)]
+        with full_precision(x.device):
+            pulls = x @ self._atoms().to(x).T
+        highest = (pulls if self.positive else pulls.abs()).amax(1)
+        empty = int((highest <= self._least_pull()).sum())
+        # Many patches of an image are flat, so only a classifier needs a code for most rows.
+        if empty > len(x) * (0.5 if self._supervised else 0.9):
+            warnings.warn(
+                f"{type(self).__name__} gives no code to {empty / len(x):.0%} of the samples: "
+                f"alpha is {self.alpha:g}, and their median length is "
+                f"{float(x.norm(dim=1).median()):.3g}. Lower alpha, or scale the rows of x to "
+                "about unit length.",
+                stacklevel=4,
+            )
+
+    def _least_pull(self) -> float:
+        """The product with an atom above which a row has a code."""
+        return self.alpha
 
     def encode(self, x: Any) -> Tensor:
         """The dense codes, (rows, n_atoms), found without labels.
@@ -129,8 +187,83 @@ class Learned(Stored, Layer):
     def _learn(self, samples: Samples) -> dict[str, Tensor]:
         raise NotImplementedError
 
-    def _coder(self, atoms: Tensor) -> Callable[[Tensor], Tensor]:
-        raise NotImplementedError
+    def _start(self, samples: Samples) -> Tensor:
+        """`init` at unit length, or random samples."""
+        if self.init is None:
+            return samples.draw(self.n_atoms)
+        if self.init[0].numel() != samples.width:
+            raise ValueError(
+                f"init must have shape {(self.n_atoms, samples.width)}, got "
+                f"{tuple(self.init.shape)}."
+            )
+        return unit_rows(self.init.flatten(1).to(samples.device, samples.dtype))
+
+    def _coder(self, atoms: Tensor, warns: bool = True) -> Coder:
+        if self.sparsity is None and self.tol is None:
+            return Coder(atoms, Solver.lasso, alpha=self.alpha, l2=self.l2, positive=self.positive)
+        return Coder(
+            atoms, Solver.omp, sparsity=self._most_atoms(atoms) or 0, tol=self.tol,
+            positive=self.positive, warns=warns,
+        )  # fmt: skip
+
+    def _code_cost(self, z: Codes) -> Tensor | float:
+        """The sum of the penalties."""
+        if not (self.alpha or self.l2):
+            return 0.0
+        values = z.filled()
+        cost = self.alpha * torch.linalg.vector_norm(values, 1)
+        return cost + self.l2 / 2 * values.square().sum() if self.l2 else cost
+
+    def _most_atoms(self, atoms: Tensor) -> int | None:
+        return self.sparsity and min(self.sparsity, *atoms.shape)
+
+    def _traced_codes(self, x: Tensor, atoms: Tensor) -> Tensor:
+        """What `encode` gives with these atoms, with gradients."""
+        options: dict[str, Any] = {"positive": self.positive, "differentiable": True}
+        if self.sparsity is None and self.tol is None:
+            return ops.lasso(x, atoms, self.alpha, l2=self.l2, **options)
+        return ops.omp(x, atoms, self._most_atoms(atoms), tol=self.tol, **options)
+
+    def _traced_scores(self, x: Tensor, atoms: Tensor, classifier: Tensor) -> Tensor:
+        """What `scores` gives with these buffers, with gradients."""
+        return self._traced_codes(x, atoms) @ classifier
+
+    def _mismatch(self, state: dict[str, Tensor]) -> str | None:
+        atoms = state.get("atoms")
+        if atoms is None or atoms.numel() == 0:
+            return None
+        if atoms.dim() != self._atom_dims or not atoms.is_floating_point():
+            return f"its atoms are {atoms.dtype} of shape {tuple(atoms.shape)}"
+        for name, size in self._leading_sizes(atoms).items():
+            if name in state and state[name].shape[:1] != (size,):
+                return f"its {name} has shape {tuple(state[name].shape)}, and not {size} rows"
+        return None
+
+    def _leading_sizes(self, atoms: Tensor) -> dict[str, int]:
+        """The first size of each buffer."""
+        own = dict.fromkeys(("atoms", "owners", "classifier"), self.n_atoms)
+        return own | {"whitening": atoms[0].numel()}
+
+    def _older_kind(self, state: dict[str, Tensor]) -> str | None:
+        if int(state.get("format", 1)) == 2 and "owners" in state:
+            return "LowRankShared"
+        known = ("owners", "classifier", "whitening", "bias")
+        others = [name for name in known if name in state and name not in self._learned]
+        return f"a layer with {others[0]}" if others else None
+
+    def _choose(
+        self, sparsity: int | None, alpha: float | None, positive: bool, tol: Any = None, l2: float = 0.0
+    ) -> None:
+        pursuit = sparsity is not None or tol is not None
+        if pursuit and alpha == 0:  # as the layer's own attribute has it
+            alpha = None
+        if pursuit == (alpha is not None):
+            raise ValueError("pass either sparsity or tol, for OMP, or alpha, for the lasso.")
+        self.sparsity = None if sparsity is None else integer("sparsity", sparsity, 1, self.n_atoms)
+        self.alpha, self.positive = number("alpha", alpha or 0.0), bool(positive)
+        self.tol, self.l2 = None if tol is None else number("tol", tol), number("l2", l2)
+        if self.l2 and alpha is None:
+            raise ValueError("l2 needs alpha: it is a penalty of the lasso, and not of OMP.")
 
     def _atoms(self) -> Tensor:
         if self.atoms.numel() == 0:
@@ -165,25 +298,3 @@ def by_chunks(
         result[done : (done := done + len(part))] = part
     assert result is not None
     return result
-
-
-class Sparsity:
-    """A mixin for layers that code by OMP if given `sparsity`, or by the lasso if given `alpha`."""
-
-    sparsity: int | None
-    alpha: float
-    positive: bool
-
-    def _choose(self, sparsity: int | None, alpha: float | None, positive: bool) -> None:
-        if (sparsity is None) == (alpha is None):
-            raise ValueError("pass either sparsity, for OMP, or alpha, for the lasso.")
-        if positive and alpha is None:
-            raise ValueError("positive needs alpha: OMP's codes have either sign.")
-        most = getattr(self, "n_atoms")  # noqa: B009
-        self.sparsity = None if sparsity is None else integer("sparsity", sparsity, 1, most)
-        self.alpha, self.positive = number("alpha", alpha or 0.0), bool(positive)
-
-    def _coder(self, atoms: Tensor) -> Coder:
-        if self.sparsity is None:
-            return Coder(atoms, Solver.lasso, alpha=self.alpha, positive=self.positive)
-        return Coder(atoms, Solver.omp, sparsity=min(self.sparsity, *atoms.shape))

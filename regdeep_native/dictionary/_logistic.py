@@ -1,5 +1,6 @@
 """Supervised dictionary learning with a logistic loss on the codes (eq. 12)."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ class Logistic(Learned):
     too.
 
     Args:
-        n_atoms, positive, iterations: As in `MOD`.
+        n_atoms, positive, iterations, init: As in `MOD`.
         alpha: The penalty on the ℓ1 norm of a code.
         supervision: The weight of the classifier's loss.
         decay: The L2 penalty on θ within that loss.
@@ -48,8 +49,9 @@ class Logistic(Learned):
         decay: float = 1e-4,
         positive: bool = True,
         iterations: int = 10,
+        init: Any = None,
     ) -> None:
-        super().__init__(n_atoms, iterations, "classifier")
+        super().__init__(n_atoms, iterations, "classifier", init=init)
         self.alpha, self.positive = number("alpha", alpha), bool(positive)
         self.supervision = number("supervision", supervision)
         self.decay = number("decay", decay, 1e-12)
@@ -61,22 +63,28 @@ class Logistic(Learned):
             x: (rows, ...) samples, as `fit` takes them.
         """
         atoms = self._atoms()
-        theta, free = self.classifier.to(atoms), self._coder(atoms)
-        coder = self._bounded_coder(atoms, theta)
+        return self._map(x, self._scorer(atoms, self.classifier.to(atoms)))
 
-        def costs(rows: Tensor) -> Tensor:
-            start, columns = free(rows), []
+    def _traced_scores(self, x: Tensor, atoms: Tensor, classifier: Tensor) -> Tensor:
+        # Each cost is a minimum over its code, so the code's own gradient adds nothing.
+        return self._scorer(atoms, classifier)(x)
+
+    def _scorer(self, atoms: Tensor, theta: Tensor) -> Callable[[Tensor], Tensor]:
+        free, coder = self._coder(atoms.detach()), self._bounded_coder(atoms.detach(), theta.detach())
+
+        def scores(rows: Tensor) -> Tensor:
+            start, columns = free(rows.detach()), []
             for label in torch.eye(theta.shape[1]).to(rows):
                 z, targets = start, label.expand(len(rows), -1)
                 for _ in range(3):
-                    z = self._improve(coder, theta, rows, targets, z)
+                    z = self._improve(coder, theta.detach(), rows.detach(), targets, z)
                 columns.append(squares(rows - z @ atoms) / 2 + self._penalty(z, theta, targets))
             return -torch.stack(columns, 1)
 
-        return self._map(x, costs)
+        return scores
 
-    def _coder(self, atoms: Tensor) -> Coder:
-        return Coder(atoms, Solver.lasso, alpha=self.alpha, positive=self.positive)
+    def _leading_sizes(self, atoms: Tensor) -> dict[str, int]:
+        return {"atoms": self.n_atoms, "classifier": self.n_atoms + 1}
 
     # The cross-entropy's curvature in the logits is at most ½ (Böhning, 1992). With that in its
     # place, a better code is the solution of a lasso whose Gram matrix all samples share.
@@ -96,7 +104,7 @@ class Logistic(Learned):
         return self.alpha * z.abs().sum(1) + self.supervision * loss
 
     def _learn(self, samples: Samples) -> dict[str, Tensor]:
-        atoms, codes, costs = samples.draw(self.n_atoms), dict[int, Tensor](), []
+        atoms, codes, costs = self._start(samples), dict[int, Tensor](), []
         theta = atoms.new_zeros((len(atoms) + 1, samples.classes))
         for done in samples.rounds(self.iterations):
             coder, worst = self._bounded_coder(atoms, theta), Worst(samples, len(atoms))

@@ -1,6 +1,8 @@
 """Stacks of dictionary layers, trained greedily through an invertible activation."""
 
 import functools
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,18 +10,22 @@ from torch import Tensor, nn
 
 from .._utils import ranks
 from .._utils.checks import check_finite, choice, integer, math_dtype, number
+from .._utils.devices import full_precision
 from .._utils.rows import Rows
-from .._utils.stored import Stored
-from . import _classifiers
+from . import _tuning
+from ._classwise import FDDL
+from ._conv import Convolutional
 from ._layer import Learned, by_chunks
+from ._ridge import Ridge
 from ._samples import Samples, unit_rows
+from ._state import Checked, undone_on_failure
 
 # The inverse of each activation. Codes are scaled and clamped to ±_REACH, and the noise to ±_SLACK.
 _INVERSES = {"tanh": torch.atanh, "softsign": lambda z: z / (1 - z.abs()), "identity": torch.clone}
 _REACH, _SLACK = 0.9, 0.05
 
 
-class DeepDictionary(Stored):
+class DeepDictionary(Checked):
     """A network of dictionaries (Singhal, Singh and Majumdar). Calling it gives class scores.
 
     Each layer learns from  φ⁻¹(z)  of the codes z below it, found without labels. The inverse of
@@ -27,7 +33,9 @@ class DeepDictionary(Stored):
     training, noise is then added to those that are not zero.
 
     Args:
-        layers: Any `Layer`s, from the bottom. If the last has no `scores`, a `Ridge` follows it.
+        layers: Any `Layer`s, from the bottom. If the last has no `scores`, or is an `FDDL` that
+            is not `final`, a `Ridge` follows it. A `Convolutional` layer on another one reads its
+            features as images.
         activation: φ: "tanh", "softsign" or "identity".
         noise: The standard deviation of the noise.
         normalize: Whether each layer gets its rows at unit length, as their defaults assume.
@@ -55,7 +63,8 @@ class DeepDictionary(Stored):
         )
         if not layers or not all(usable):
             raise TypeError("layers must be one or more modules with fit and encode. See Layer.")
-        ending = () if hasattr(layers[-1], "scores") else (_classifiers.Ridge(),)
+        ends = hasattr(layers[-1], "scores") and (not isinstance(layers[-1], FDDL) or layers[-1].final)
+        ending = () if ends else (Ridge(),)
         self.layers = nn.ModuleList([*layers, *ending])
         self.activation, self.noise = activation, number("noise", noise)
         self.normalize = bool(normalize)
@@ -69,7 +78,7 @@ class DeepDictionary(Stored):
         group: Any = None,
         progress: bool = True,
     ) -> "DeepDictionary":
-        """Train each layer in turn.
+        """Train each layer in turn. A call that fails or is interrupted changes nothing.
 
         Args:
             x, generator, group, progress: As in `MOD.fit`.
@@ -81,23 +90,100 @@ class DeepDictionary(Stored):
         if labels is None:
             raise ValueError("labels must be given, since the last layer is supervised.")
         samples = Samples(x, labels, generator, group, progress, "")
+        with undone_on_failure(self):
+            self._fit_layers(Rows("x", x), samples, progress)
+            return self.to(samples.device)
+
+    def _fit_layers(self, x: Rows, samples: Samples, progress: bool) -> None:
         options = {"generator": samples.generator, "progress": progress}
-        if group is not None:
-            options["group"] = group
+        if samples.group is not None:
+            options["group"] = samples.group
         layers, scales = self._stack(), []
-        # A fit that stops half way must not leave a mixture of old and new layers in use.
-        self.scales = self.scales.new_empty(0)
-        x = Rows("x", x).through(lambda chunk: self._prepared(chunk, layers[0]))
-        for layer, above in zip(layers, [*layers[1:], None], strict=True):
+        x = x.through(functools.partial(self._prepared, place=0))
+        for place, layer in enumerate(layers, 1):
             layer.fit(_for_layer(layer, x, samples.device), samples.labels, **options)
-            if above is not None:
+            if place < len(layers):
                 z = layer.encode(_for_layer(layer, x, samples.device)).detach()
-                scales.append(_scale(z, group))
+                scales.append(_scale(z, samples.group))
+                empty = 0
                 for part in z.split(max(1, 2**21 // z.shape[1:].numel())):
+                    empty += int((~part.flatten(1).any(1)).sum())
                     part.copy_(self._input(part, scales[-1], samples.generator))
-                x = Rows("x", z).through(functools.partial(self._prepared, layer=above))
+                if 2 * empty > len(z):
+                    warnings.warn(
+                        f"Layer {place} gives no code to {empty} of {len(z)} samples, which the "
+                        "network then cannot tell apart. Lower its alpha.",
+                        stacklevel=3,
+                    )
+                x = Rows("x", z).through(functools.partial(self._prepared, place=place))
         self.scales = torch.stack([*scales, samples.zeros().to(samples.dtype) + 1])
-        return self.to(samples.device)
+
+    def fine_tune(
+        self,
+        x: Any,
+        labels: Any,
+        epochs: int = 5,
+        *,
+        batch_size: int = 128,
+        lr: float = 0.05,
+        weight_decay: float = 0.01,
+        smoothing: float = 0.1,
+        dropout: float = 0.0,
+        augment: Callable[[Tensor], Tensor] | None = None,
+        generator: torch.Generator | None = None,
+        progress: bool = True,
+    ) -> "DeepDictionary":
+        """Train all layers of a fitted network together, by back-propagation through their codes.
+
+        AdamW lowers the cross-entropy of the scores, with a rate that rises and then falls to zero.
+        It trains the classifier, the direction of each atom, and the parameters of your own layers,
+        which must be differentiable. A call that fails or is interrupted changes nothing.
+
+        Args:
+            x, labels, generator, progress: As in `fit`.
+            epochs: The passes over the samples.
+            batch_size: The most samples in a step.
+            lr: The highest learning rate, as a share of each tensor's root mean square.
+            weight_decay: Each step shrinks a tensor by this times that share.
+            smoothing: The share of each label that is spread over all classes.
+            dropout: The share of the last layer's inputs that each step leaves out.
+            augment: Takes a batch of `x`, as a tensor, and returns a changed one, such as shifted
+                images.
+
+        Returns:
+            The network itself.
+        """
+        plan = _tuning.Schedule(
+            integer("epochs", epochs, 0), integer("batch_size", batch_size, 1), number("lr", lr),
+            number("weight_decay", weight_decay), number("smoothing", smoothing, 0, 1),
+            number("dropout", dropout, 0, 0.99),
+        )  # fmt: skip
+        if labels is None:
+            raise ValueError("labels must be given, since the last layer is supervised.")
+        if augment is not None and not callable(augment):
+            raise TypeError(f"augment must be a function of a batch, got {augment!r}.")
+        samples, rows = Samples(x, labels, generator, None, progress, ""), Rows("x", x)
+        first = rows.take(torch.arange(1))
+        self(first if isinstance(x, Tensor) else first.to(self.scales.device))  # checks the shape
+        if plan.epochs == 0:
+            return self
+        device, trainees = self.scales.device, _tuning.trainees(self._stack(), plan.dropout)
+
+        def scores(index: Tensor) -> Tensor:
+            z = rows.take(index).to(device, samples.dtype)
+            if augment is not None:
+                check_finite("the result of augment", z := augment(z))
+            for place, trainee in enumerate(trainees):
+                z = self._input(z, self.scales[place - 1]) if place else z
+                z = trainee(self._prepared(z, place), samples.generator)
+            return z
+
+        with undone_on_failure(self), torch.enable_grad(), full_precision(device):
+            parameters = [p for trainee in trainees for p in trainee.parameters()]
+            _tuning.train(scores, parameters, samples, plan)
+            for trainee in trainees:
+                trainee.commit()
+        return self
 
     def forward(self, x: Any) -> Tensor:
         """The scores, (rows, classes).
@@ -128,14 +214,33 @@ class DeepDictionary(Stored):
     def _stack(self) -> list[Any]:
         return list(self.layers)
 
-    def _prepared(self, x: Tensor, layer: nn.Module) -> Tensor:
-        x = x.to(math_dtype(x.dtype))
+    def _kind(self) -> str:
+        return f"DeepDictionary(activation={self.activation!r}, normalize={self.normalize})"
+
+    def _mismatch(self, state: dict[str, Tensor]) -> str | None:
+        depth = state["scales"].numel() if "scales" in state else 0
+        if depth not in (0, len(self.layers)):
+            return f"it has {depth} layers, and this network has {len(self.layers)}"
+        for place, layer in enumerate(self._stack(), 1):
+            above = state.get(f"layers.{place}.atoms")
+            if isinstance(layer, Convolutional) and above is not None and above.dim() == 2:
+                width = layer.grid**2 * layer.n_atoms
+                if above.shape[1] != width:
+                    return f"its layer {place} gives {above.shape[1]} features, and not {width}"
+        return None
+
+    def _prepared(self, x: Tensor, place: int) -> Tensor:
+        """`x` as the layer at `place` takes it."""
+        x, layer = x.to(math_dtype(x.dtype)), self.layers[place]
+        below = self.layers[place - 1] if place else None
+        if isinstance(layer, Convolutional) and isinstance(below, Convolutional):
+            return x.unflatten(1, (below.grid, below.grid, below.n_atoms)).movedim(3, 1)
         if getattr(layer, "raw_input", False):
             return x
         return unit_rows(x.flatten(1)) if self.normalize else x.flatten(1)
 
     def _input(self, z: Tensor, scale: Tensor, generator: torch.Generator | None = None) -> Tensor:
-        z = (z * (_REACH / scale)).clamp_(-_REACH, _REACH)
+        z = (z * (_REACH / scale)).clamp(-_REACH, _REACH)
         if generator is not None and self.noise:
             noise = self.noise * torch.randn(z.shape, generator=generator).to(z)
             # It keeps each sign, and each zero.
@@ -150,9 +255,9 @@ class DeepDictionary(Stored):
 
         def run(chunk: Tensor) -> Tensor:
             check_finite("x", chunk := chunk.to(device))
-            for layer, scale in zip(below, self.scales, strict=False):
-                chunk = self._input(layer.encode(self._prepared(chunk, layer)), scale)
-            return getattr(top, method)(self._prepared(chunk, top))
+            for place, layer in enumerate(below):
+                chunk = self._input(layer.encode(self._prepared(chunk, place)), self.scales[place])
+            return getattr(top, method)(self._prepared(chunk, len(below)))
 
         rows = Rows("x", x)
         return by_chunks(rows, min(rows.at_once, 4096), run, device)

@@ -7,8 +7,9 @@ from torch import nn
 from .._args.sparse import MAX_ATOMS
 from .._utils.checks import choice, integer, number
 from ._classifiers import LCKSVD
-from ._classwise import FDDL, LowRankShared
+from ._classwise import FDDL
 from ._network import DeepDictionary
+from ._shared import LowRankShared
 from ._unsupervised import MOD
 
 VARIANTS = ("ddnn1", "ddnn2", "ddnn3")

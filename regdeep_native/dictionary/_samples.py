@@ -32,6 +32,12 @@ def class_numbers(labels: Any, count: int) -> Tensor:
     return numbers
 
 
+def fork(generator: Any) -> torch.Generator:
+    """A generator on the CPU, seeded by one draw."""
+    where = getattr(generator, "device", torch.device("cpu"))
+    return torch.Generator().manual_seed(int(draw_key(generator, where)))
+
+
 class Samples:
     """Checked rows and labels on this rank, with the counts over all ranks."""
 
@@ -55,8 +61,7 @@ class Samples:
         self.labels = self.index[:0] if labels is None else class_numbers(labels, rows.count)
         highest = F.pad(self.labels + 1, (0, 1)).max().to(self.device)
         self.classes = int(ranks.gather(group, highest[None]).max())
-        where = getattr(generator, "device", torch.device("cpu"))
-        self.generator = torch.Generator().manual_seed(int(draw_key(generator, where)))
+        self.generator = fork(generator)
 
     def _total(self, count: int) -> int:
         return int(ranks.total(self.group, torch.tensor(count, device=self.device))[0])
@@ -68,11 +73,16 @@ class Samples:
     def rounds(self, count: int) -> Iterable[int]:
         return trange(count, desc=self.name, disable=not self.progress)
 
-    def of_class(self, label: int) -> "Samples":
-        part = copy.copy(self)
-        part.index, part.progress = self.index[self.labels[self.index] == label], False
-        part.count = self._total(len(part.index))
-        return part
+    def by_class(self) -> dict[int, "Samples"]:
+        """The samples of each class that has any on some rank."""
+        own = self.labels.bincount(minlength=self.classes)
+        counts = ranks.total(self.group, own.to(self.device))[0].tolist()
+        parts = {}
+        for label, index in enumerate(self.labels.argsort(stable=True).split(own.tolist())):
+            if counts[label]:
+                parts[label] = part = copy.copy(self)
+                part.index, part.count, part.progress = index, counts[label], False
+        return parts
 
     def joined_with(self, columns: Tensor) -> "Samples":
         """The same samples, each ending in the row of `columns` for its class."""
@@ -87,6 +97,10 @@ class Samples:
             if self._joined is not None:
                 x = torch.cat([x, self._joined[self.labels[index]]], 1)
             yield index, x
+
+    def spaced(self, count: int) -> Tensor:
+        """Up to `count` of this rank's rows, from all parts of the data."""
+        return self.rows.take(self.index[:: len(self.index) // count + 1])
 
     def targets(self, index: Tensor) -> Tensor:
         return F.one_hot(self.labels[index], self.classes).to(self.device, self.dtype)
@@ -106,5 +120,5 @@ class Samples:
 
 def unit_rows(rows: Tensor) -> Tensor:
     """Rows of length 1, at any scale. A zero row stays zero."""
-    largest = rows.abs().amax(1, keepdim=True)
+    largest = rows.detach().abs().amax(1, keepdim=True)
     return F.normalize(rows / torch.where(largest == 0, 1, largest))

@@ -1,21 +1,20 @@
 """Layers that lower  ½‖x − zD‖² + alpha‖z‖₁,  or the first term with a few atoms in each code."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .._kernels import Coder, Solver
+from .._kernels import sweep_atoms
 from .._utils import ranks
-from .._utils.checks import as_tensor, check_finite, number
-from ._layer import Learned, Sparsity
+from .._utils.checks import number
+from ._layer import Learned
 from ._samples import Samples, unit_rows
 from ._updates import Statistics, Worst, descend, into_ball, ridge, squares
 
 
-class _Alternating(Sparsity, Learned):
+class _Alternating(Learned):
     _distributed = True
 
     def __init__(
@@ -27,21 +26,11 @@ class _Alternating(Sparsity, Learned):
         positive: bool = False,
         iterations: int = 20,
         init: Any = None,
+        tol: float | None = None,
+        l2: float = 0.0,
     ) -> None:
-        super().__init__(n_atoms, iterations)
-        self._choose(sparsity, alpha, positive)
-        self._init = None if init is None else as_tensor("init", init).detach().flatten(1).clone()
-
-    def _start(self, samples: Samples) -> Tensor:
-        if self._init is None:
-            return samples.draw(self.n_atoms)
-        if self._init.shape != (self.n_atoms, samples.width):
-            raise ValueError(
-                f"init must have shape {(self.n_atoms, samples.width)}, got "
-                f"{tuple(self._init.shape)}."
-            )
-        check_finite("init", self._init)
-        return unit_rows(self._init.to(samples.device, samples.dtype))
+        super().__init__(n_atoms, iterations, init=init)
+        self._choose(sparsity, alpha, positive, tol, l2)
 
 
 class MOD(_Alternating):
@@ -54,9 +43,11 @@ class MOD(_Alternating):
         n_atoms: The size of the dictionary.
         sparsity: The atoms in a code, for OMP.
         alpha: In place of `sparsity`, the lasso's penalty. About 0.1 suits rows of unit length.
-        positive: Whether the lasso's codes are non-negative.
+        positive: Whether the codes are non-negative.
         iterations: The rounds of coding and updating.
         init: The first atoms. By default they are random samples.
+        tol: For OMP, with or without `sparsity`: a code ends once ‖x − zD‖² is at most this.
+        l2: With `alpha`, the elastic net's penalty, which adds  ½ l2‖z‖².
 
     Attributes:
         atoms: (n_atoms, values in a row), each of length at most 1.
@@ -71,55 +62,48 @@ class MOD(_Alternating):
     def _learn(self, samples: Samples) -> dict[str, Tensor]:
         atoms, costs = self._start(samples), []
         for done in samples.rounds(self.iterations):
-            coder, worst = self._coder(atoms), Worst(samples, len(atoms))
+            coder, worst = self._coder(atoms, warns=False), Worst(samples, len(atoms))
             sums = Statistics(samples, len(atoms))
             for _, x in samples.chunks(len(atoms)):
-                z = coder(x)
-                errors = squares(x.addmm(z, atoms, alpha=-1))
+                z = coder.compact(x)
+                errors = squares(z.subtract_from(x, atoms))
                 sums.add(z, x)
-                sums.cost += errors.sum() / 2 + self.alpha * z.abs().sum()
+                sums.cost += errors.sum() / 2 + self._code_cost(z)
                 worst.add(x, errors)
             gram, cross, cost = sums.means()
             best = ridge(gram, cross, 1e-6, atoms.double()).to(atoms.dtype)
             # Longer atoms would evade the lasso's penalty, so it needs the constrained optimum.
-            atoms = descend(into_ball(best), gram, cross) if self.alpha else unit_rows(best)
+            atoms = descend(into_ball(best), gram, cross) if self.alpha or self.l2 else unit_rows(best)
             if done + 2 < self.iterations:
                 atoms = worst.mend(atoms, gram.diagonal() > 0)
             costs.append(cost)
         return {"atoms": atoms, "objective": torch.stack(costs)}
 
 
-def k_svd(
-    samples: Samples,
-    atoms: Tensor,
-    iterations: int,
-    make_coder: Callable[[Tensor], Coder],
-    alpha: float,
-) -> tuple[Tensor, Tensor]:
-    """The atoms, and the objective in each round."""
+def k_svd(layer: Learned, samples: Samples, atoms: Tensor, iterations: int) -> tuple[Tensor, Tensor]:
+    """The atoms, and the objective in each round, with the codes and penalties of `layer`."""
     residual, costs = atoms.new_empty((len(samples.index), samples.width)), []
+    free = not (layer.alpha or layer.l2 or layer.positive)
     for done in samples.rounds(iterations):
-        coder, worst, cost = make_coder(atoms), Worst(samples, len(atoms)), samples.zeros()
-        places, values, first = [], [], 0
+        coder, worst, cost = layer._coder(atoms, warns=False), Worst(samples, len(atoms)), samples.zeros()
+        entries, first = [], 0
         for _, x in samples.chunks(len(atoms)):
-            z = coder(x)
-            errors = squares(
-                torch.addmm(x, z, atoms, alpha=-1, out=residual[first : first + len(x)])
-            )
+            z = coder.compact(x)
+            errors = squares(z.subtract_from(x, atoms, residual[first : first + len(x)]))
             worst.add(x, errors)
-            row, atom = z.nonzero(as_tuple=True)
-            places.append(torch.stack([row + first, atom]))
-            values.append(z[row, atom])
-            cost += errors.sum() / 2 + alpha * values[-1].abs().sum()
+            row, atom, value = z.entries()
+            entries.append((row + first, atom, value))
+            cost += errors.sum() / 2 + layer._code_cost(z)
             first += len(x)
-        row, atom = torch.cat(places, 1)
+        row, atom, value = map(torch.cat, zip(*entries, strict=True))
         order, uses = atom.argsort(stable=True), atom.bincount(minlength=len(atoms))
-        users = zip(*(t[order].split(uses.tolist()) for t in (row, torch.cat(values))), strict=True)
-        atoms = atoms.clone()
-        for old, (rows, weights) in zip(atoms, users, strict=True):
-            _improve_atom(
-                old, weights, residual, rows, not alpha and not coder.positive, samples.group
-            )
+        users, weights = row[order], value[order]
+        if samples.group is None:
+            atoms = sweep_atoms(atoms, residual, F.pad(uses.cumsum(0), (1, 0)), users, weights, free)
+        else:  # the ranks sum each atom's pull
+            atoms, sizes = atoms.clone(), uses.tolist()
+            for old, rows, own in zip(atoms, users.split(sizes), weights.split(sizes), strict=True):
+                _improve_atom(old, own, residual, rows, free, samples.group)
         if done + 2 < iterations:
             atoms = worst.mend(atoms, ranks.total(samples.group, uses)[0] > 0)
         costs.append(ranks.total(samples.group, cost)[0] / max(samples.count, 1))
@@ -152,7 +136,7 @@ class KSVD(_Alternating):
     are those of `MOD`.
 
     Args:
-        n_atoms, sparsity, alpha, positive, iterations, init: As in `MOD`.
+        n_atoms, sparsity, alpha, positive, iterations, init, tol, l2: As in `MOD`.
 
     Example:
         >>> layer = KSVD(12, 3).fit(torch.randn(200, 8), progress=False)
@@ -161,9 +145,7 @@ class KSVD(_Alternating):
     """
 
     def _learn(self, samples: Samples) -> dict[str, Tensor]:
-        atoms, costs = k_svd(
-            samples, self._start(samples), self.iterations, self._coder, self.alpha
-        )
+        atoms, costs = k_svd(self, samples, self._start(samples), self.iterations)
         return {"atoms": atoms, "objective": costs}
 
 
@@ -174,7 +156,7 @@ class Multiplicative(Learned):
     lasso exactly. The attributes are those of `MOD`.
 
     Args:
-        n_atoms, iterations: As in `MOD`.
+        n_atoms, iterations, init: As in `MOD`. No value of `init` may be negative.
         alpha: The penalty on the ℓ1 norm of a code.
 
     Example:
@@ -182,17 +164,19 @@ class Multiplicative(Learned):
         True
     """
 
-    def __init__(self, n_atoms: int, *, alpha: float = 0.0, iterations: int = 200) -> None:
-        super().__init__(n_atoms, iterations)
-        self.alpha = number("alpha", alpha)
+    positive = _nonnegative_atoms = True
 
-    def _coder(self, atoms: Tensor) -> Coder:
-        return Coder(atoms, Solver.lasso, alpha=self.alpha, positive=True)
+    def __init__(self, n_atoms: int, *, alpha: float = 0.0, iterations: int = 200, init: Any = None) -> None:
+        super().__init__(n_atoms, iterations, init=init)
+        self.alpha = number("alpha", alpha)
+        if self.init is not None and (self.init < 0).any():
+            raise ValueError("init must not be negative for multiplicative updates.")
 
     def _learn(self, samples: Samples) -> dict[str, Tensor]:
         if any((x < 0).any() for _, x in samples.chunks()):
             raise ValueError("x must not be negative for multiplicative updates. Use MOD or KSVD.")
-        atoms = F.normalize(samples.draw(self.n_atoms).abs() + 0.1 / samples.width**0.5)
+        floor = 0.1 if self.init is None else 1e-6  # a zero could never grow
+        atoms = F.normalize(self._start(samples).abs() + floor / samples.width**0.5)
         tiny, costs = torch.finfo(samples.dtype).tiny, []
         codes = [x @ atoms.T / len(atoms) for _, x in samples.chunks(len(atoms))]
         for _ in samples.rounds(self.iterations):
@@ -202,7 +186,7 @@ class Multiplicative(Learned):
                 z *= fit / (z @ overlaps + self.alpha).clamp_min(tiny)
                 # Denormal numbers are slow, and a zero could never grow again.
                 z.clamp_(min=1e-9 * fit.amax(1, keepdim=True))
-                sums.add(z, x)
+                sums.add_dense(z, x)
                 sums.cost += squares(x).sum() / 2 - (z * fit).sum() + self.alpha * z.sum()
             gram, cross, cost = sums.means()
             costs.append(cost + (gram * overlaps).sum() / 2)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .._kernels import Codes, descend_atoms
 from .._utils import ranks
 from ._samples import Samples, unit_rows
 
@@ -20,8 +21,17 @@ class Statistics:
             samples.zeros(atoms, width or samples.width),
         )
 
-    def add(self, z: Tensor, x: Tensor, atoms: Tensor | None = None) -> None:
-        """Adds a chunk of codes and rows. If z covers some atoms only, `atoms` numbers them."""
+    def add(self, z: Tensor | Codes, x: Tensor) -> None:
+        """Adds a chunk of codes and rows."""
+        if isinstance(z, Codes):
+            z.add_products(x, self.cross, self.gram)
+        elif z.is_cpu and 8 * int(z.count_nonzero()) < z.numel():
+            self.add(Codes.of(z), x)
+        else:
+            self.add_dense(z, x)
+
+    def add_dense(self, z: Tensor, x: Tensor, atoms: Tensor | None = None) -> None:
+        """If z covers some atoms only, `atoms` numbers them."""
         if atoms is None:
             self.gram += z.T @ z
             self.cross += z.T @ x
@@ -30,9 +40,9 @@ class Statistics:
             self.cross[atoms] += z.T @ x
 
     def means(self) -> tuple[Tensor, Tensor, Tensor]:
-        """ZᵀZ, ZᵀX and the objective, as means over the samples of all ranks."""
+        """ZᵀZ, ZᵀX and the objective, as means over the samples of all ranks. Call it once."""
         sums = ranks.total(self.samples.group, self.gram, self.cross, self.cost)
-        gram, cross, cost = (part / max(self.samples.count, 1) for part in sums)
+        gram, cross, cost = (part.div_(max(self.samples.count, 1)) for part in sums)
         return gram, cross, cost
 
 
@@ -54,16 +64,24 @@ class Worst:
     def mend(self, atoms: Tensor, used: Tensor) -> Tensor:
         self._keep(ranks.gather(self.group, self.kept))
         directions = unit_rows(atoms)
-        copies = ((directions @ directions.T).tril(-1).abs() > _DUPLICATE).any(1)
+        copies = torch.cat([
+            (directions[first : first + 256] @ directions[: first + 256].T).tril_(first - 1).abs_().amax(1)
+            for first in range(0, len(atoms), 256)
+        ]) > _DUPLICATE  # fmt: skip
         places = (copies | ~used).nonzero()[: len(self.kept), 0]
-        return atoms.index_copy(0, places, unit_rows(self.kept[: len(places), 1:]))
+        return atoms.index_copy(0, places, unit_rows(self.kept[: len(places), 1:]).to(atoms))
 
 
 def ridge(gram: Tensor, cross: Tensor, strength: float, prior: Tensor | None = None) -> Tensor:
     """Least squares from ZᵀZ and ZᵀX, pulled toward `prior` by a share of the mean diagonal."""
     pull = (strength * gram.diagonal().mean()).clamp_min(1e-200)
-    eye = torch.eye(len(gram), dtype=gram.dtype, device=gram.device)
-    return torch.linalg.solve(gram + pull * eye, cross if prior is None else cross + pull * prior)
+    system, wanted = gram.clone(), cross if prior is None else cross + pull * prior
+    system.diagonal().add_(pull)
+    factor, failed = torch.linalg.cholesky_ex(system.T)
+    if failed:  # the rounding of sums in float32 outweighed the pull
+        return torch.linalg.solve(system, wanted)
+    halfway = torch.linalg.solve_triangular(factor, wanted, upper=False)
+    return torch.linalg.solve_triangular(factor.T, halfway, upper=True)
 
 
 def into_ball(atoms: Tensor) -> Tensor:
@@ -75,13 +93,10 @@ def descend(atoms: Tensor, gram: Tensor, cross: Tensor, stiffness: float = 0.0) 
 
     `stiffness` adds half that much of ‖D − atoms‖².
     """
-    start, gram, cross = atoms.double(), gram.clone(), cross.clone()
-    curvature = gram.diagonal().add_(stiffness).clamp_min(1e-200)[:, None]
-    gram, cross, moved = gram / curvature, (cross + stiffness * start) / curvature, start.clone()
-    for _ in range(2):
-        for k in range(len(moved)):
-            moved[k] = into_ball(moved[k] + cross[k] - gram[k] @ moved)
-    return moved.to(atoms.dtype)
+    if stiffness:
+        gram, cross = gram.clone(), cross + stiffness * atoms.double()
+        gram.diagonal().add_(stiffness)
+    return descend_atoms(atoms, gram, cross, 2)
 
 
 def squares(rows: Tensor) -> Tensor:

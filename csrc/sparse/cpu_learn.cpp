@@ -1,0 +1,195 @@
+// Dictionary learning on the CPU: products with sparse codes, and the updates of atoms.
+#include <algorithm>
+#include <cmath>
+
+#include "common/kernels.h"
+#include "common/simd.h"
+#include "common/threads.h"
+#include "sparse/args.h"
+
+namespace regdeep::REGDEEP_ISA {
+namespace {
+
+// Fewer multiply-adds than this are not worth a second thread.
+constexpr int64_t kLeastSharedWork = 1 << 16;
+
+template <class To, class From>
+REGDEEP_INLINE void add_multiple(To* to, const From* from, To weight, int64_t count) {
+#pragma omp simd
+  for (int64_t f = 0; f < count; ++f) to[f] += weight * To(from[f]);
+}
+
+template <class T>
+T inner_product(const T* a, const T* b, int64_t count) {
+  constexpr int n = kLanes<T>;
+  Vec<T> sums[4] = {};
+  int64_t f = 0;
+  for (; f + 4 * n <= count; f += 4 * n) {
+    REGDEEP_UNROLL for (int k = 0; k < 4; ++k) sums[k] += load(a + f + k * n) * load(b + f + k * n);
+  }
+  for (; f + n <= count; f += n) sums[0] += load(a + f) * load(b + f);
+  T sum = lane_sum<T>((sums[0] + sums[1]) + (sums[2] + sums[3]));
+  for (; f < count; ++f) sum += a[f] * b[f];
+  return sum;
+}
+
+// to += the sum over i of weight(i) row(i). The sums stay in registers.
+template <class T, class Row, class Weight>
+REGDEEP_INLINE void add_rows(T* to, int64_t features, int64_t count, Row row, Weight weight) {
+  int64_t f = 0;
+  const auto run = [&](auto wide) {
+    constexpr int kWide = decltype(wide)::value;
+    for (; f + kWide * kLanes<T> <= features; f += kWide * kLanes<T>) {
+      Vec<T> sum[kWide];
+      REGDEEP_UNROLL for (int k = 0; k < kWide; ++k) sum[k] = load(to + f + k * kLanes<T>);
+      for (int64_t i = 0; i < count; ++i) {
+        const T *const from = row(i) + f, factor = weight(i);
+        REGDEEP_UNROLL for (int k = 0; k < kWide; ++k) sum[k] +=
+            load(from + k * kLanes<T>) * factor;
+      }
+      REGDEEP_UNROLL for (int k = 0; k < kWide; ++k) store(to + f + k * kLanes<T>, sum[k]);
+    }
+  };
+  run(Constant<4>());
+  run(Constant<1>());
+  for (; f < features; ++f) {
+    T sum = to[f];
+    for (int64_t i = 0; i < count; ++i) sum += row(i)[f] * weight(i);
+    to[f] = sum;
+  }
+}
+
+// A thread owns a run of atoms, so each sum has one order on any number of threads.
+template <class T, class Sum>
+void sum_all_codes(const SumCodes& a, int threads) {
+  const Codes& z = a.codes;
+  parallel_ranges(threads, a.atoms, [&](int64_t begin, int64_t end) {
+    [[maybe_unused]] const FlushDenormals flush;
+    for (int64_t n = 0; n < z.rows; ++n) {
+      const int *const atoms = z.atoms + n * z.capacity, count = z.counts[n];
+      const T* const values = static_cast<const T*>(z.values) + n * z.capacity;
+      for (int64_t i = std::lower_bound(atoms, atoms + count, begin) - atoms;
+           i < count && atoms[i] < end; ++i) {
+        add_multiple(static_cast<Sum*>(a.cross) + atoms[i] * a.features,
+                     static_cast<const T*>(a.rows) + n * a.features, Sum(values[i]), a.features);
+        if (!a.gram) continue;
+        double *const row = a.gram + atoms[i] * a.atoms, value = values[i];
+        for (int other = 0; other < count; ++other) row[atoms[other]] += value * values[other];
+      }
+    }
+  });
+}
+
+// A thread owns a run of rows. All that threads share is each one's part of an atom's pull.
+template <class T>
+void sweep_all_atoms(const SweepAtoms& a, int threads) {
+  const int64_t features = a.features, padded = round_up(features + 1, 16);
+  const Scratch<T> parts(2 * threads * padded), directions(threads * padded);
+  const T* const weights = static_cast<const T*>(a.weights);
+  const auto missed = [&](int64_t i) {
+    return static_cast<T*>(a.residual) + a.users[i] * features;
+  };
+  parallel_team(threads, [&](const Team& team) {
+    [[maybe_unused]] const FlushDenormals flush;
+    T* const fresh = &directions[team.member * padded];
+    for (int64_t k = 0; k < a.atoms; ++k) {
+      const auto first_of = [&](int64_t member) {
+        return std::lower_bound(a.users + a.starts[k], a.users + a.starts[k + 1],
+                                a.rows * member / team.size) -
+               a.users;
+      };
+      const int64_t begin = first_of(team.member), end = first_of(team.member + 1);
+      const T* const old = static_cast<const T*>(a.dictionary) + k * features;
+      T *const all = &parts[k % 2 * threads * padded], *const own = all + team.member * padded;
+      std::fill_n(own, features, T(0));
+      add_multiple(own, old, inner_product(weights + begin, weights + begin, end - begin),
+                   features);
+      // A few rows at a time, which the prefetcher can follow.
+      for (int64_t at = begin; at < end; at += 4) {
+        add_rows(
+            own, features, lesser<int64_t>(4, end - at), [&](int64_t i) { return missed(at + i); },
+            [&](int64_t i) { return weights[at + i]; });
+      }
+      team.wait();
+      std::copy_n(all, features, fresh);
+      for (int64_t m = 1; m < team.size; ++m) add_multiple(fresh, all + m * padded, T(1), features);
+      double squared = 0;
+#pragma omp simd reduction(+ : squared)
+      for (int64_t f = 0; f < features; ++f) squared += double(fresh[f]) * fresh[f];
+      const double inverse = 1 / std::sqrt(squared);
+      for (int64_t f = 0; f < features; ++f)
+        fresh[f] = squared == 0 ? old[f] : T(fresh[f] * inverse);
+      if (team.member == 0) std::copy_n(fresh, features, static_cast<T*>(a.result) + k * features);
+      const T cosine = inner_product(old, fresh, features);
+      for (int64_t i = end - 1; i >= begin; --i) {  // the last rows are still in the cache
+        T *const row = missed(i), weight = weights[i];
+        const T moved =
+            a.free_weights ? weight * cosine + inner_product(row, fresh, features) : weight;
+#pragma omp simd
+        for (int64_t f = 0; f < features; ++f) row[f] += weight * old[f] - moved * fresh[f];
+      }
+    }
+  });
+}
+
+}  // namespace
+
+void subtract_codes(const SubtractCodes& a, const Context& context) {
+  const Codes& z = a.codes;
+  visit_math(a.dtype, [&](auto t) {
+    using T = decltype(t);
+    const int threads = z.rows * a.features < kLeastSharedWork / 8 ? 1 : context.threads;
+    parallel_ranges(threads, z.rows, [&](int64_t begin, int64_t end) {
+      for (int64_t n = begin; n < end; ++n) {
+        T* const to = static_cast<T*>(a.result) + n * a.features;
+        if (a.start) {
+          std::copy_n(static_cast<const T*>(a.start) + n * a.features, a.features, to);
+        } else {
+          std::fill_n(to, a.features, T(0));
+        }
+        const int* const atoms = z.atoms + n * z.capacity;
+        const T* const values = static_cast<const T*>(z.values) + n * z.capacity;
+        add_rows(
+            to, a.features, z.counts[n],
+            [&](int64_t i) { return static_cast<const T*>(a.dictionary) + atoms[i] * a.features; },
+            [&](int64_t i) { return -values[i]; });
+      }
+    });
+  });
+}
+
+void sum_codes(const SumCodes& a, const Context& context) {
+  const auto sum = a.dtype == DType::kFloat64         ? sum_all_codes<double, double>
+                   : a.cross_dtype == DType::kFloat64 ? sum_all_codes<float, double>
+                                                      : sum_all_codes<float, float>;
+  sum(a, a.codes.rows * a.features < kLeastSharedWork / 8 ? 1 : context.threads);
+}
+
+void descend_atoms(const DescendAtoms& a, const Context&) {
+  [[maybe_unused]] const FlushDenormals flush;
+  const int64_t features = a.features;
+  for (int64_t k = 0; k < a.atoms; ++k) {
+    double *const move = a.pulls + k * features, *const atom = a.dictionary + k * features;
+    const double* const overlaps = a.gram + k * a.stride;
+    add_rows(
+        move, features, k, [&](int64_t i) { return a.pulls + i * features; },
+        [&](int64_t i) { return -overlaps[i]; });
+    const double step = overlaps[k] > kLeastCurvature ? 1 / overlaps[k] : 0;
+    const double lowest = a.positive ? 0 : -HUGE_VAL;
+    for (int64_t f = 0; f < features; ++f) move[f] = greater(atom[f] + step * move[f], lowest);
+    const double shrink = 1 / greater(std::sqrt(inner_product(move, move, features)), 1.0);
+    for (int64_t f = 0; f < features; ++f) {
+      const double value = move[f] * shrink;
+      move[f] = value - atom[f], atom[f] = value;
+    }
+  }
+}
+
+void sweep_atoms(const SweepAtoms& a, const Context& context) {
+  const int64_t work = (a.starts[a.atoms] - a.starts[0]) * a.features / a.atoms;
+  visit_math(a.dtype, [&](auto t) {
+    sweep_all_atoms<decltype(t)>(a, work < kLeastSharedWork / 2 ? 1 : context.threads);
+  });
+}
+
+}  // namespace regdeep::REGDEEP_ISA

@@ -1,0 +1,104 @@
+// What the solvers share: one signal's sizes and goal, and the writing of its code.
+//
+// `Lanes` is a thread's vector unit or a warp. All lanes hold the same scalars, and write memory
+// only inside a call of `Lanes`, which waits for the others before and after.
+#pragma once
+
+#include <cmath>
+#include <limits>
+
+#include "sparse/args.h"
+
+namespace regdeep {
+
+constexpr double kUnbounded = std::numeric_limits<double>::infinity();
+// A penalty this high keeps an atom out of every code, and is finite in float.
+constexpr double kBarred = 1e30;
+// The trace of the inverse of a code's Gram matrix, times the precision of that matrix, is about
+// the code's relative error at worst. Above this, the code is doubted.
+constexpr double kMostError = 4e-3;
+
+template <class T>
+struct Best {
+  T value;
+  int index;
+};
+
+// Hands out a workspace in arrays that keep its alignment.
+struct Arena {
+  char* next;
+
+  template <class T>
+  REGDEEP_DEVICE T* take(int64_t count) {
+    T* const array = reinterpret_cast<T*>(next);
+    next += round_up(count, 16) * sizeof(T);
+    return array;
+  }
+};
+
+template <class T, class Lanes>
+REGDEEP_DEVICE void scale_row(const ScaleRows& a, int64_t row) {
+  const int features = int(a.features);
+  const T* const from = static_cast<const T*>(a.input) + row * features;
+  T* const to = static_cast<T*>(a.result) + row * a.width;
+  Lanes::each(features, [&](int f) { to[f] = from[f]; });
+  if (a.mask) {
+    const std::uint8_t* const known = a.mask + row * features;
+    Lanes::each(features, [&](int f) { to[f] = known[f] ? to[f] : 0; });
+  }
+  Lanes::each(int(a.width) - features, [&](int f) { to[features + f] = 0; });
+  const T largest = Lanes::largest(to, int(a.width));
+  int exponent = 1;
+  if (largest > 0 && largest <= std::numeric_limits<T>::max()) frexp(double(largest), &exponent);
+  // The inverse of the divisor must be finite too.
+  const double scale = ldexp(1.0, greater(exponent - 1, std::numeric_limits<T>::min_exponent));
+  const T inverse = T(1 / scale);
+  Lanes::each(int(a.width), [&](int f) { to[f] *= inverse; });
+  const double squared = Lanes::dot(to, to, int(a.width));
+  Lanes::each(1, [&](int) {
+    a.sizes[2 * row] = scale;
+    a.sizes[2 * row + 1] = squared + 0 * squared;
+  });
+}
+
+// The square of the length that `tol` allows, in the scaled units.
+REGDEEP_DEVICE double squared_goal(const SparseCode& a, int64_t signal) {
+  const double tol = a.tols ? a.tols[signal] : greater(a.tol, 0.0), scale = a.sizes[2 * signal];
+  return a.relative ? tol * tol * a.sizes[2 * signal + 1] : tol / scale / scale;
+}
+
+// value(i) is that of atom members[i].
+template <class T, class Lanes, class Value>
+REGDEEP_DEVICE void write_code(const SparseCode& a, int64_t signal, const int* members, int count,
+                               Value value) {
+  if (a.dense) {
+    T* const code = static_cast<T*>(a.dense) + signal * a.real_atoms;
+    Lanes::each(int(a.real_atoms), [&](int j) { code[j] = 0; });
+    Lanes::each(count, [&](int i) { code[members[i]] = T(value(i)); });
+    return;
+  }
+  const int64_t first = signal * a.compact.capacity;
+  Lanes::each(count, [&](int i) {
+    int rank = 0;
+    for (int other = 0; other < count; ++other) rank += members[other] < members[i];
+    a.compact.atoms[first + rank] = members[i];
+    static_cast<T*>(a.compact.values)[first + rank] = T(value(i));
+  });
+  Lanes::each(1, [&](int) { a.compact.counts[signal] = count; });
+}
+
+// A GPU cannot refuse a value that is not finite in time, so its code is NaN.
+template <class T, class Lanes>
+REGDEEP_DEVICE void write_nan(const SparseCode& a, int64_t signal) {
+  constexpr T kNan = std::numeric_limits<T>::quiet_NaN();
+  if (a.dense) {
+    T* const code = static_cast<T*>(a.dense) + signal * a.real_atoms;
+    return Lanes::each(int(a.real_atoms), [&](int j) { code[j] = kNan; });
+  }
+  Lanes::each(1, [&](int) {
+    a.compact.counts[signal] = 1, a.compact.atoms[signal * a.compact.capacity] = 0;
+    static_cast<T*>(a.compact.values)[signal * a.compact.capacity] = kNan;
+  });
+}
+
+}  // namespace regdeep

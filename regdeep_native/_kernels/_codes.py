@@ -1,0 +1,137 @@
+"""Sparse codes as the kernels hold them, their products, and the updates of atoms."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import _C
+from . import _backend
+
+# The atoms of a panel move one by one. Between panels, a matrix product does the work.
+_PANEL = 64
+
+
+class Codes(NamedTuple):
+    """Row n holds `counts[n]` atoms, in rising order, and their values. The rest is not set."""
+
+    counts: Tensor  # (rows,) int32
+    atoms: Tensor  # (rows, capacity) int32
+    values: Tensor  # (rows, capacity)
+
+    @classmethod
+    def empty(cls, like: Tensor, rows: int, capacity: int) -> "Codes":
+        return cls(
+            like.new_empty(rows, dtype=torch.int32),
+            like.new_empty((rows, capacity), dtype=torch.int32),
+            like.new_empty((rows, capacity)),
+        )
+
+    @classmethod
+    def of(cls, z: Tensor) -> "Codes":
+        """From dense codes. On a GPU this waits."""
+        rows, atoms = z.nonzero(as_tuple=True)
+        counts = (z != 0).sum(1)
+        codes = cls.empty(z, len(z), max(1, int(counts.max())) if len(z) else 1)
+        places = torch.arange(len(rows), device=z.device) - (counts.cumsum(0) - counts)[rows]
+        codes.atoms[rows, places], codes.values[rows, places] = atoms.int(), z[rows, atoms]
+        return codes._replace(counts=counts.int())
+
+    def _used(self) -> Tensor:
+        """Which of the first places of each row are set. A GPU would wait to know how many."""
+        width = self.atoms.shape[1]
+        if self.counts.is_cpu and len(self.counts):
+            width = int(self.counts.max())
+        return torch.arange(width, device=self.counts.device) < self.counts[:, None]
+
+    def filled(self) -> Tensor:
+        """The values, with zeros for the places that are not set."""
+        used = self._used()
+        return torch.where(used, self.values[:, : used.shape[1]], 0)
+
+    def dense(self, n_atoms: int) -> Tensor:
+        used = self._used()
+        atoms = torch.where(used, self.atoms[:, : used.shape[1]], n_atoms).long()
+        z = self.values.new_zeros((len(atoms), n_atoms + 1))
+        return z.scatter_(1, atoms, self.filled())[:, :-1]
+
+    def entries(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The row, the atom and the value of each entry. On a GPU this waits."""
+        rows, places = self._used().nonzero(as_tuple=True)
+        places = places + rows * self.atoms.shape[1]
+        return rows, self.atoms.take(places), self.values.take(places)
+
+    def subtract_from(self, start: Tensor | None, atoms: Tensor, out: Tensor | None = None) -> Tensor:
+        """start − zD,  where None stands for zeros. `out` is contiguous."""
+        if out is None:
+            out = atoms.new_empty((len(self.counts), atoms.shape[1]))
+        if not atoms.is_cpu:
+            product = self.dense(len(atoms)) @ atoms
+            return torch.neg(product, out=out) if start is None else torch.sub(start, product, out=out)
+        _C.subtract_codes(
+            _backend.select(atoms.device),
+            codes=self,
+            dictionary=_backend.dense(atoms, self.values.dtype),
+            start=None if start is None else _backend.dense(start, self.values.dtype),
+            result=out,
+        )
+        return out
+
+    def add_products(self, x: Tensor, cross: Tensor, gram: Tensor | None = None) -> None:
+        """Adds ZᵀX to `cross`, and ZᵀZ to the float64 `gram`. Both are contiguous."""
+        if not x.is_cpu:
+            z = self.dense(len(cross))
+            cross += z.T @ x
+            if gram is not None:
+                gram += z.T @ z
+            return
+        rows = _backend.dense(x, self.values.dtype)
+        _C.sum_codes(_backend.select(x.device), codes=self, rows=rows, cross=cross, gram=gram)
+
+
+def descend_atoms(
+    atoms: Tensor, gram: Tensor, cross: Tensor, sweeps: int, positive: bool = False
+) -> Tensor:
+    """Lowers  ½ tr(DᵀAD) − tr(BᵀD)  one atom at a time, each within the unit ball.
+
+    A is `gram` and B is `cross`, both in float64. An atom with a zero on A's diagonal stays.
+    """
+    moved = atoms.to(torch.float64, memory_format=torch.contiguous_format, copy=True)
+    backend, gram = _backend.select(atoms.device), gram.contiguous()
+    panels = list(zip(*(t.split(_PANEL) for t in (moved, gram, cross)), strict=True))
+    for _ in range(sweeps):
+        for place, (panel, overlaps, pulls) in enumerate(panels):
+            _C.descend_atoms(
+                backend,
+                gram=overlaps[:, place * _PANEL :],
+                dictionary=panel,
+                pulls=torch.addmm(pulls, overlaps, moved, alpha=-1).contiguous(),
+                positive=positive,
+            )
+    return moved.to(atoms.dtype)
+
+
+def sweep_atoms(
+    atoms: Tensor, residual: Tensor, starts: Tensor, users: Tensor, weights: Tensor, free: bool
+) -> Tensor:
+    """K-SVD's new atoms. Atom k has the rows `users[starts[k] : starts[k + 1]]`, which rise.
+
+    It uses up the contiguous `residual`. Only `free` weights move with their atom.
+    """
+    atoms = atoms.contiguous()
+    result, backend = torch.empty_like(atoms), _backend.select(atoms.device)
+    # On the CPU, calls of a fraction of a second let Ctrl-C in.
+    calls = 1 + len(users) * atoms.shape[1] // 2**28 if atoms.is_cpu else 1
+    size = -(-len(atoms) // calls)
+    for first in range(0, len(atoms), size):
+        _C.sweep_atoms(
+            backend,
+            dictionary=atoms[first : first + size],
+            residual=residual,
+            free_weights=free,
+            starts=starts[first:],
+            users=users,
+            weights=weights,
+            result=result[first:],
+        )
+    return result
