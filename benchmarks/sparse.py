@@ -21,7 +21,7 @@ _OPENBLAS_CORES = {"AVX2": "Haswell", "AVX512": "SkylakeX"}
 
 
 @functools.cache
-def _problem(machine: Machine) -> tuple[Tensor, Tensor]:
+def problem(machine: Machine) -> tuple[Tensor, Tensor]:
     """Unit-length digits, and a dictionary learned from them."""
     x, seeded = (
         F.normalize(machine.digits[: machine.sizes.signals]),
@@ -31,7 +31,7 @@ def _problem(machine: Machine) -> tuple[Tensor, Tensor]:
     return x, F.normalize(layer.fit(x, generator=seeded, progress=False).atoms)
 
 
-def _no_worse(cost: Callable[[Any], Tensor], slack: float) -> Callable[[Any, Any], None]:
+def no_worse(cost: Callable[[Any], Tensor], slack: float) -> Callable[[Any, Any], None]:
     def agree(ours: Any, theirs: Any) -> None:
         if not cost(ours) <= slack * cost(theirs):
             raise AssertionError(f"objectives {cost(ours)} and {cost(theirs)}")
@@ -39,27 +39,31 @@ def _no_worse(cost: Callable[[Any], Tensor], slack: float) -> Callable[[Any, Any
     return agree
 
 
-def _objective(x: Tensor, d: Tensor, alpha: float = 0, group: float = 0) -> Callable[[Any], Tensor]:
+def objective(x: Tensor, d: Tensor, alpha: float = 0, group: float = 0) -> Callable[[Any], Tensor]:
     def cost(codes: Any) -> Tensor:
         z = torch.as_tensor(codes.toarray() if hasattr(codes, "toarray") else codes).to(x)
-        groups = z.unflatten(1, (-1, 8)).norm(dim=2).sum()
+        groups = z.unflatten(1, (-1, 8)).norm(dim=2).sum() if group else 0
         return (x - z @ d).square().sum() / 2 + alpha * z.abs().sum() + group * groups
 
     return cost
 
 
-def _floor(machine: Machine, x: Tensor, z: Tensor) -> Callable[[], float]:
+def coding_floor(machine: Machine, x: Tensor, z: Tensor) -> Callable[[], float]:
     """A product for each value of x that is not zero, and a row of G for each atom in each step."""
     steps = (z != 0).sum(1).square().sum() / 2
-    return lambda: 2 * machine.sizes.atoms * float((x != 0).sum() + steps) / machine.flops
+    return lambda: 2 * z.shape[1] * float((x != 0).sum() + steps) / machine.flops
 
 
-def _spams(name: str, x: Tensor, d: Tensor, **options: Any) -> Run:
+def import_spams() -> Any:
     # SPAMS ships OpenBLAS 0.3.15, which takes any CPU newer than itself for one with SSE3 alone.
     core = _OPENBLAS_CORES.get(torch.backends.cpu.get_cpu_capability())
     with mock.patch.dict(os.environ, {"OPENBLAS_CORETYPE": core} | os.environ if core else {}):
         import spams
+    return spams
 
+
+def _spams(name: str, x: Tensor, d: Tensor, **options: Any) -> Run:
+    spams = import_spams()
     signals, atoms = x.cpu().numpy().T, d.cpu().numpy().T
     return lambda: (
         getattr(spams, name)(signals, atoms, numThreads=torch.get_num_threads(), **options).T
@@ -67,7 +71,7 @@ def _spams(name: str, x: Tensor, d: Tensor, **options: Any) -> Run:
 
 
 def omp(machine: Machine) -> Case:
-    x, d = _problem(machine)
+    x, d = problem(machine)
 
     def scikit_learn() -> Run:
         from sklearn.decomposition import sparse_encode
@@ -77,31 +81,39 @@ def omp(machine: Machine) -> Case:
             signals, atoms, algorithm="omp", n_nonzero_coefs=machine.sizes.sparsity
         )
 
+    def batched() -> Run:
+        from orthogonal_matching_pursuit_gpu import run_omp
+
+        options = {"tol": None, "normalize": False, "fit_intercept": False}
+        return lambda: run_omp(d.T, x, machine.sizes.sparsity, **options)
+
     def ours() -> Tensor:
         return ops.omp(x, d, machine.sizes.sparsity)
 
     # SPAMS's `omp` is the order-recursive variant, which chooses other atoms and fits closer.
-    cost = _objective(x, d)
+    cost = objective(x, d)
     peers = [
         Peer(
-            "SPAMS", lambda: _spams("omp", x, d, L=machine.sizes.sparsity), 2, _no_worse(cost, 1.5)
+            "SPAMS", lambda: _spams("omp", x, d, L=machine.sizes.sparsity), 2, no_worse(cost, 1.5)
         ),
-        Peer("scikit-learn", scikit_learn, 50, _no_worse(cost, 1.001)),
+        Peer("scikit-learn", scikit_learn, 50, no_worse(cost, 1.001)),
     ]
-    return Case(ours, peers, _floor(machine, x, ours()), "FMA")
+    if machine.on_gpu:
+        peers.insert(0, Peer("orthogonal-matching-pursuit-gpu", batched, 1, no_worse(cost, 1.001)))
+    return Case(ours, peers, coding_floor(machine, x, ours()), "FMA")
 
 
 def lasso(machine: Machine) -> Case:
-    x, d = _problem(machine)
-    agree = _no_worse(_objective(x, d, ALPHA), 1 + 1e-5)
+    x, d = problem(machine)
+    agree = no_worse(objective(x, d, ALPHA), 1 + 1e-5)
     peer = Peer("SPAMS", lambda: _spams("lasso", x, d, lambda1=ALPHA, mode=2), 1.5, agree)
-    floor = _floor(machine, x, ops.lasso(x, d, ALPHA))
+    floor = coding_floor(machine, x, ops.lasso(x, d, ALPHA))
     return Case(lambda: ops.lasso(x, d, ALPHA), [peer], floor, "FMA")
 
 
 def beside_twin(machine: Machine, name: str) -> Case:
     """The twins are too slow for more than 100 signals."""
-    x, d = _problem(machine)
+    x, d = problem(machine)
     x = x[:100]
     args, weights = {
         "omp": ((machine.sizes.sparsity,), (0, 0)),
@@ -111,12 +123,12 @@ def beside_twin(machine: Machine, name: str) -> Case:
     ours, twin = (
         functools.partial(getattr(kernels, name), x, d, *args) for kernels in (ops, reference)
     )
-    peer = Peer("reference", lambda: twin, None, _no_worse(_objective(x, d, *weights), 1.001))
-    return Case(ours, [peer], _floor(machine, x, ours()), "FMA")
+    peer = Peer("reference", lambda: twin, None, no_worse(objective(x, d, *weights), 1.001))
+    return Case(ours, [peer], coding_floor(machine, x, ours()), "FMA")
 
 
 def k_svd(machine: Machine, rounds: int = 3) -> Case:
-    x = _problem(machine)[0]
+    x = problem(machine)[0]
     first = x[torch.arange(machine.sizes.atoms) % len(x)]
 
     def dictlearn() -> Run:
@@ -138,10 +150,10 @@ def k_svd(machine: Machine, rounds: int = 3) -> Case:
 
     def cost(atoms: Tensor | np.ndarray) -> Tensor:
         d = torch.as_tensor(atoms).to(x)
-        return _objective(x, d)(ops.omp(x, d, machine.sizes.sparsity))
+        return objective(x, d)(ops.omp(x, d, machine.sizes.sparsity))
 
-    floor = _floor(machine, x, ops.omp(x, first, machine.sizes.sparsity))
-    peer = Peer("dictlearn", dictlearn, 3, _no_worse(cost, 1.005))
+    floor = coding_floor(machine, x, ops.omp(x, first, machine.sizes.sparsity))
+    peer = Peer("dictlearn", dictlearn, 3, no_worse(cost, 1.005))
     return Case(ours, [peer], lambda: rounds * floor(), "FMA")
 
 

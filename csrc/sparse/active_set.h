@@ -43,7 +43,7 @@ class ActiveSet {
     probe = arena.take<double>(width);
     known = arena.take<T>(width);
     weights = arena.take<T>(width);
-    places = arena.take<int>(width);
+    places = arena.take<int>(2 * width);
     factor = arena.take<double>(int64_t(side) * stride);
     if constexpr (kDirect) read_mask();
   }
@@ -153,11 +153,18 @@ class ActiveSet {
     for (double size = 0;; pivot = project<true>(j)) {
       const bool apart = is_apart(pivot);
       pivot = greater(pivot, kDependent);
-      const Best<double> soonest = Lanes::best(count, [&](int i) {
-        const double rate = sign * shadow[i] * signs[i];
-        return rate > 0 ? -greater(code[i] * signs[i], 0.0) / rate : -kUnbounded;
-      });
-      const double room = -soonest.value, whole = violation / pivot;
+      const double whole = violation / pivot;
+      const auto crosses = [&](int i) {
+        return !((code[i] - sign * whole * shadow[i]) * signs[i] > 0);
+      };
+      Best<double> soonest = {-kUnbounded, 0};
+      if (count == a.capacity || Lanes::any(count, crosses)) {
+        soonest = Lanes::best(count, [&](int i) {
+          const double rate = sign * shadow[i] * signs[i];
+          return rate > 0 ? -greater(code[i] * signs[i], 0.0) / rate : -kUnbounded;
+        });
+      }
+      const double room = -soonest.value;
       const bool joins = count < a.capacity ? whole < room : room == kUnbounded;
       if (joins && (!apart || count == a.capacity)) {
         if (can_doubt()) return kDoubtful;
@@ -202,6 +209,7 @@ class ActiveSet {
     Lanes::each(width, [&](int f) { known[f] = f < a.features; });
     if (mask) Lanes::each(int(a.features), [&](int f) { known[f] = mask[f] != 0; });
     seen = Lanes::nonzeros(known, width, places, weights);
+    Lanes::each(seen, [&](int i) { places[width + i] = places[seen - 1 - i]; });
     Lanes::each(atoms, [&](int j) { gain[j] = mask ? 0 : 1; });
     if (!mask) return;
     Lanes::subtract_rows(gain, static_cast<const T*>(a.squares), atoms, places, weights, seen,
@@ -221,9 +229,11 @@ class ActiveSet {
 
   REGDEEP_DEVICE Best<T> most_violated() {
     if constexpr (kDirect) {
-      Lanes::each(seen, [&](int i) { weights[i] = T(-residual[places[i]]); });
+      // The order turns round, so that a step begins with the columns that are still in the cache.
+      int* const order = places + (turned = !turned) * width;
+      Lanes::each(seen, [&](int i) { weights[i] = T(-residual[order[i]]); });
       Lanes::each(atoms, [&](int j) { correlation[j] = 0; });
-      Lanes::subtract_rows(correlation, static_cast<const T*>(a.columns), atoms, places, weights,
+      Lanes::subtract_rows(correlation, static_cast<const T*>(a.columns), atoms, order, weights,
                            seen, correlation);
       if (a.mask) Lanes::each(atoms, [&](int j) { correlation[j] *= gain[j]; });
     } else {
@@ -336,6 +346,7 @@ class ActiveSet {
   int *members, *places;
   double *code, *signs, *overlap, *shadow, *factor, *residual, *probe;
   int count = 0, seen = 0;
+  bool turned = false;
 };
 
 }  // namespace regdeep

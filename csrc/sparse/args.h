@@ -19,7 +19,8 @@ struct ScaleRows {
   const void* input;         // (rows, features)
   const std::uint8_t* mask;  // null, or (rows, features): an unknown value becomes zero
   void* result;              // (rows, width)
-  double* sizes;  // (rows, 2): the divisor, and the result's squared length, or NaN if not finite
+  double* sizes;    // (rows, 2): the divisor, and the result's squared length, or NaN if not finite
+  double* lengths;  // null, or (rows): the rows' lengths, by which they are then divided instead
 };
 
 // Sparse codes, each in the first places of a row, by rising atom.
@@ -48,7 +49,7 @@ struct SparseCode {
   const void* columns;     // its transpose, for the direct solver
   const void* squares;     // the squares of `columns`, if there is a mask
   const double* lengths;   // (atoms): what the atoms were divided by
-  const double* penalty;   // (atoms): the weight of each |z|, infinite for a zero atom
+  const double* penalty;   // (atoms): the weight of each |z|, not finite for a zero atom
   const double* ridge;     // null, or (atoms): an addition to G's diagonal
   const void* favour;      // null, or (atoms): OMP's weight on each correlation
 
@@ -108,6 +109,8 @@ struct SubtractCodes {
   const void* dictionary;
   const void* start;  // null for zeros
   void* result;
+  void*
+      measures;  // null, or (rows, 3): the result's squared length, and the code's |z|_1 and |z|^2
 };
 
 // cross += codes^T rows, and gram += codes^T codes, on the CPU.
@@ -121,13 +124,13 @@ struct SumCodes {
 };
 
 // Lowers  tr(D^T A D) / 2 - tr(B^T D)  in each of a panel of atoms in turn, within the unit ball.
-// All is in double.
 struct DescendAtoms {
+  DType dtype;
   int64_t atoms, features, stride;
   bool positive;
-  const double* gram;  // the panel's own block of A, whose rows are `stride` apart
-  double* pulls;       // the panel's rows of B - A D, which the moves replace
-  double* dictionary;  // the panel's rows of D
+  const double* gram;   // the panel's own block of A, whose rows are `stride` apart
+  const double* cross;  // the panel's rows of B, less what the other atoms account for
+  void* dictionary;     // the panel's rows of D
 };
 
 // An atom with less on the diagonal of A is not in use, and stays.

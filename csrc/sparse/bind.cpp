@@ -36,6 +36,7 @@ void scale_rows(Call& call) {
   args.result = result.data;
   args.mask = call.data<const std::uint8_t>("mask");
   args.sizes = call.data<double>("sizes");
+  args.lengths = call.data<double>("lengths");
   call.run(&Kernels::scale_rows, args);
 }
 
@@ -109,6 +110,7 @@ void subtract_codes(Call& call) {
   args.features = dictionary.size[1];
   args.dictionary = dictionary.data;
   args.start = call.data("start");
+  args.measures = call.data("measures");
   args.result = call.data("result");
   call.run(&Kernels::subtract_codes, args);
 }
@@ -134,8 +136,9 @@ void descend_atoms(Call& call) {
   args.features = dictionary.size[1];
   args.stride = gram.stride[0];
   args.gram = gram.as<const double>();
-  args.dictionary = dictionary.as<double>();
-  args.pulls = call.data<double>("pulls");
+  args.dictionary = dictionary.data;
+  args.dtype = dictionary.dtype;
+  args.cross = call.data<const double>("cross");
   args.positive = call.flag("positive");
   call.run(&Kernels::descend_atoms, args);
 }

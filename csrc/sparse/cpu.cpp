@@ -2,12 +2,14 @@
 #include <array>
 #include <atomic>
 #include <chrono>
+#include <optional>
 #include <thread>
 
 #include "common/kernels.h"
 #include "common/strips.h"
 #include "common/threads.h"
 #include "sparse/group_lasso.h"
+#include "sparse/masked_pursuit.h"
 
 namespace regdeep::REGDEEP_ISA {
 namespace {
@@ -125,6 +127,14 @@ struct VectorLanes {
     }
   }
 
+  template <class Test>
+  static REGDEEP_INLINE bool any(int count, Test test) {
+    int64_t found = 0;
+#pragma omp simd reduction(| : found)
+    for (int i = 0; i < count; ++i) found |= test(i);
+    return found;
+  }
+
   template <class Score>
   static Best<double> best(int count, Score score) {
     Best<double> found = {-std::numeric_limits<double>::infinity(), 0};
@@ -176,6 +186,31 @@ struct VectorLanes {
   template <class T>
   static void subtract_rows(const T* start, const T* gram, int atoms, const int* index,
                             const T* weight, int count, T* result) {
+    // Sixteen narrow registers hold too short a piece of a row for the prefetcher to follow. Long
+    // rows then go a few at a time, from end to end. The sums keep their order, and so their bits.
+    if (kRegisters == 16 && atoms >= 512 && count > 0) {
+      int n = 0;
+      const auto stream = [&](auto together) {
+        constexpr int kRows = decltype(together)::value;
+        for (; n + kRows <= count; n += kRows, start = result) {
+          const T* rows[kRows];
+          T factors[kRows];
+          REGDEEP_UNROLL for (int r = 0; r < kRows; ++r) {
+            const int i = count % 2 ? n + r : count - 1 - n - r;
+            rows[r] = gram + int64_t(index[i]) * atoms, factors[r] = weight[i];
+          }
+          for (int64_t j = 0; j < atoms; j += kLanes<T>) {
+            Vec<T> sum = load(start + j);
+            REGDEEP_UNROLL for (int r = 0; r < kRows; ++r) sum -= load(rows[r] + j) * factors[r];
+            store(result + j, sum);
+          }
+        }
+      };
+      stream(Constant<6>());
+      stream(Constant<3>());
+      stream(Constant<1>());
+      return;
+    }
     int j = 0;
     const auto run = [&](auto wide) {
       constexpr int kWide = decltype(wide)::value;
@@ -243,9 +278,17 @@ void solve_all(const SparseCode& args, int threads) {
     const Scratch<char> workspace(sparse_workspace_bytes(args));
     Watch watch(team.member == 0 ? args.interrupted : nullptr, stop);
     const int64_t share = args.signals < 64 * threads || args.only_doubtful ? 1 : 8;
+    std::optional<MaskedPursuit<T>> masked;
+    if (kJob == Job::kDirectSearch && args.mask && args.solver == Solver::kOmp && !args.positive) {
+      masked.emplace(args);
+    }
     ++busy;
     for (int64_t first; !stop && (first = next.fetch_add(share)) < args.signals;) {
       for (int64_t signal = first; signal < lesser(first + share, args.signals); ++signal) {
+        if (kJob == Job::kDirectSearch && masked) {
+          masked->template solve<VectorLanes>(signal, watch);
+          if (args.outcomes[signal] != kDoubtful) continue;
+        }
         solve<T, VectorLanes, kJob>(args, signal, workspace.data(), watch);
       }
     }

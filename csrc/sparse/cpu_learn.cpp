@@ -1,6 +1,7 @@
 // Dictionary learning on the CPU: products with sparse codes, and the updates of atoms.
 #include <algorithm>
 #include <cmath>
+#include <limits>
 
 #include "common/kernels.h"
 #include "common/simd.h"
@@ -80,6 +81,62 @@ void sum_all_codes(const SumCodes& a, int threads) {
   });
 }
 
+// A few atoms share one pass over the panel, and then correct for each other's moves.
+template <class T>
+void descend_all_atoms(const DescendAtoms& a) {
+  [[maybe_unused]] const FlushDenormals flush;
+  constexpr int kAtoms = 4, kWide = kRegisters == 32 ? 4 : 2, n = kLanes<T>;
+  const int64_t features = a.features, width = round_up(features, kWide * n);
+  const Zeros<T> atoms(a.atoms * width), moves(kAtoms * width), shares(kAtoms * a.atoms);
+  T* const given = static_cast<T*>(a.dictionary);
+  for (int64_t k = 0; k < a.atoms; ++k)
+    std::copy_n(given + k * features, features, &atoms[k * width]);
+  for (int64_t first = 0; first < a.atoms; first += kAtoms) {
+    const int count = int(lesser<int64_t>(kAtoms, a.atoms - first));
+    for (int m = 0; m < count; ++m) {
+      const double *const overlaps = a.gram + (first + m) * a.stride, own = overlaps[first + m];
+      const double *const cross = a.cross + (first + m) * features,
+                          step = own > kLeastCurvature ? 1 / own : 0;
+      T *const share = &shares[m * a.atoms], *const move = &moves[m * width];
+      for (int64_t i = 0; i < a.atoms; ++i) share[i] = T(step * overlaps[i]);
+      for (int64_t f = 0; f < features; ++f) move[f] = T(step * cross[f]);
+    }
+    for (int64_t f = 0; f < width; f += kWide * n) {
+      Vec<T> sums[kAtoms][kWide] = {};
+      for (int64_t i = 0; i < a.atoms; ++i) {
+        REGDEEP_UNROLL for (int m = 0; m < kAtoms; ++m) {
+          REGDEEP_UNROLL for (int v = 0; v < kWide; ++v) {
+            sums[m][v] += load(&atoms[i * width + f + v * n]) * shares[m * a.atoms + i];
+          }
+        }
+      }
+      REGDEEP_UNROLL for (int m = 0; m < kAtoms; ++m) {
+        T* const move = &moves[m * width + f];
+        REGDEEP_UNROLL for (int v = 0; v < kWide; ++v)
+            store(move + v * n, load(move + v * n) - sums[m][v]);
+      }
+    }
+    for (int m = 0; m < count; ++m) {
+      T *const move = &moves[m * width], *const atom = &atoms[(first + m) * width];
+      for (int i = 0; i < m; ++i)
+        add_multiple(move, &moves[i * width], -shares[m * a.atoms + first + i], width);
+      const T lowest = a.positive ? 0 : -std::numeric_limits<T>::infinity();
+      double squared = 0;
+#pragma omp simd reduction(+ : squared)
+      for (int64_t f = 0; f < width; ++f) {
+        move[f] = greater(atom[f] + move[f], lowest);
+        squared += double(move[f]) * move[f];
+      }
+      const T shrink = T(1 / greater(std::sqrt(squared), 1.0));
+      for (int64_t f = 0; f < width; ++f) {
+        const T value = move[f] * shrink;
+        move[f] = value - atom[f], atom[f] = value;
+      }
+      std::copy_n(atom, features, given + (first + m) * features);
+    }
+  }
+}
+
 // A thread owns a run of rows. All that threads share is each one's part of an atom's pull.
 template <class T>
 void sweep_all_atoms(const SweepAtoms& a, int threads) {
@@ -153,6 +210,11 @@ void subtract_codes(const SubtractCodes& a, const Context& context) {
             to, a.features, z.counts[n],
             [&](int64_t i) { return static_cast<const T*>(a.dictionary) + atoms[i] * a.features; },
             [&](int64_t i) { return -values[i]; });
+        if (!a.measures) continue;
+        T* const measures = static_cast<T*>(a.measures) + 3 * n;
+        measures[0] = inner_product(to, to, a.features), measures[1] = measures[2] = 0;
+        for (int i = 0; i < z.counts[n]; ++i)
+          measures[1] += std::abs(values[i]), measures[2] += values[i] * values[i];
       }
     });
   });
@@ -166,23 +228,7 @@ void sum_codes(const SumCodes& a, const Context& context) {
 }
 
 void descend_atoms(const DescendAtoms& a, const Context&) {
-  [[maybe_unused]] const FlushDenormals flush;
-  const int64_t features = a.features;
-  for (int64_t k = 0; k < a.atoms; ++k) {
-    double *const move = a.pulls + k * features, *const atom = a.dictionary + k * features;
-    const double* const overlaps = a.gram + k * a.stride;
-    add_rows(
-        move, features, k, [&](int64_t i) { return a.pulls + i * features; },
-        [&](int64_t i) { return -overlaps[i]; });
-    const double step = overlaps[k] > kLeastCurvature ? 1 / overlaps[k] : 0;
-    const double lowest = a.positive ? 0 : -HUGE_VAL;
-    for (int64_t f = 0; f < features; ++f) move[f] = greater(atom[f] + step * move[f], lowest);
-    const double shrink = 1 / greater(std::sqrt(inner_product(move, move, features)), 1.0);
-    for (int64_t f = 0; f < features; ++f) {
-      const double value = move[f] * shrink;
-      move[f] = value - atom[f], atom[f] = value;
-    }
-  }
+  visit_math(a.dtype, [&](auto t) { descend_all_atoms<decltype(t)>(a); });
 }
 
 void sweep_atoms(const SweepAtoms& a, const Context& context) {

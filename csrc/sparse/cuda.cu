@@ -42,6 +42,13 @@ struct WarpLanes {
     return sum;
   }
 
+  template <class Test>
+  static __device__ __forceinline__ bool any(int count, Test test) {
+    bool found = false;
+    for (int i = lane(); i < count; i += kWarp) found |= test(i);
+    return __ballot_sync(kWholeWarp, found);
+  }
+
   // The first of the highest scores.
   template <class Score>
   static __device__ __forceinline__ auto best(int count, Score score) {

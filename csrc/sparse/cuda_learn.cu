@@ -21,25 +21,24 @@ __device__ __forceinline__ double sum_over_block(double value) {
 }
 
 // One block. A thread owns the same features of every atom.
+template <class T>
 __global__ void __launch_bounds__(kLearnThreads)
     descend_panel(const __grid_constant__ DescendAtoms a) {
+  T* const atoms = static_cast<T*>(a.dictionary);
   for (int64_t k = 0; k < a.atoms; ++k) {
-    double *const move = a.pulls + k * a.features, *const atom = a.dictionary + k * a.features;
+    T* const atom = atoms + k * a.features;
     const double* const overlaps = a.gram + k * a.stride;
     const double step = overlaps[k] > kLeastCurvature ? 1 / overlaps[k] : 0;
     double squared = 0;
     for (int64_t f = threadIdx.x; f < a.features; f += kLearnThreads) {
-      double pull = move[f];
-      for (int64_t i = 0; i < k; ++i) pull -= overlaps[i] * a.pulls[i * a.features + f];
-      const double value = atom[f] + step * pull;
-      move[f] = a.positive ? greater(value, 0.0) : value;
-      squared += move[f] * move[f];
+      double pull = a.cross[k * a.features + f];
+      for (int64_t i = 0; i < a.atoms; ++i) pull -= overlaps[i] * atoms[i * a.features + f];
+      const T value = T(atom[f] + step * pull);
+      atom[f] = a.positive ? greater(value, T(0)) : value;
+      squared += double(atom[f]) * atom[f];
     }
-    const double shrink = 1 / greater(std::sqrt(sum_over_block(squared)), 1.0);
-    for (int64_t f = threadIdx.x; f < a.features; f += kLearnThreads) {
-      const double value = move[f] * shrink;
-      move[f] = value - atom[f], atom[f] = value;
-    }
+    const T shrink = T(1 / greater(std::sqrt(sum_over_block(squared)), 1.0));
+    for (int64_t f = threadIdx.x; f < a.features; f += kLearnThreads) atom[f] *= shrink;
   }
 }
 
@@ -111,7 +110,9 @@ __global__ void __launch_bounds__(kLearnThreads)
 }  // namespace
 
 void descend_atoms(const DescendAtoms& args, const Context& context) {
-  launch(descend_panel, 1, dim3(kLearnThreads), kLearnShared, context, args);
+  visit_math(args.dtype, [&](auto t) {
+    launch(descend_panel<decltype(t)>, 1, dim3(kLearnThreads), kLearnShared, context, args);
+  });
 }
 
 void sweep_atoms(const SweepAtoms& args, const Context& context) {

@@ -30,9 +30,7 @@ class GroupLasso {
       array(kAllWeights)[j] = T(lesser(a.group_penalty[j] * inverse, kHeaviest));
     });
     const T* const weights = array(kAllWeights);
-    even = !(Lanes::best(int(a.real_atoms), [&](int j) {
-               return T(weights[j] != weights[0]);
-             }).value > 0);
+    even = !Lanes::any(int(a.real_atoms), [&](int j) { return weights[j] != weights[0]; });
     Lanes::each(int(a.groups), [&](int g) {
       for (int64_t j = a.starts[g]; j < a.starts[g + 1]; ++j) indices(kGroup)[j] = g;
     });

@@ -55,7 +55,10 @@ REGDEEP_DEVICE void scale_row(const ScaleRows& a, int64_t row) {
   const T inverse = T(1 / scale);
   Lanes::each(int(a.width), [&](int f) { to[f] *= inverse; });
   const double squared = Lanes::dot(to, to, int(a.width));
+  const T length = T(std::sqrt(squared));
+  if (a.lengths && length > 0) Lanes::each(int(a.width), [&](int f) { to[f] /= length; });
   Lanes::each(1, [&](int) {
+    if (a.lengths) a.lengths[row] = (length + 0 * length) * scale;
     a.sizes[2 * row] = scale;
     a.sizes[2 * row + 1] = squared + 0 * squared;
   });

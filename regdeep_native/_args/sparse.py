@@ -63,7 +63,11 @@ def amounts(name: str, value: Any, like: Tensor) -> float | Tensor:
     values = as_tensor(name, value)
     if values.is_complex() or values.dtype == torch.bool:
         raise TypeError(f"{name} must hold real numbers, got {values.dtype}.")
-    return send(values, like.device) if values.is_cpu and not values.requires_grad else values.to(like.device)
+    return (
+        send(values, like.device)
+        if values.is_cpu and not values.requires_grad
+        else values.to(like.device)
+    )
 
 
 def one_for_each(name: str, values: Tensor, count: int, what: str, like: Tensor) -> Tensor:

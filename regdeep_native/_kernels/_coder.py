@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -104,31 +105,38 @@ class Coder:
             capacity = min(self.count, MOST_IN_A_CODE) if l2 else self.count
         max_iter = max_iter or 1000 + 100 * capacity + self.count
 
-        scaled, sizes = self._scaled("dictionary", dictionary)
-        lengths = sizes[:, 1].sqrt().to(scaled.dtype) * sizes[:, 0]
+        lengths, grouped = (
+            dictionary.new_empty(self.count, dtype=torch.float64),
+            solver is Solver.group_lasso,
+        )
+        atoms = self._scaled("dictionary", dictionary, lengths=lengths)[0]
         # On a GPU, one NaN atom spoils every code, and not its column alone.
         self.poison = 0 * lengths.sum() if self.backend.is_cuda else None
-        unused, grouped = lengths == 0, solver is Solver.group_lasso
         if grouped:
             counts = torch.tensor([0, *torch.tensor(groups).bincount().tolist()])
             starts = send(counts.cumsum(0), dictionary.device)
             self.order = send(torch.tensor(groups).argsort(stable=True), dictionary.device)
             # One length for all atoms keeps the proximal step simple.
-            longest = lengths.amax().expand_as(lengths)
-            uneven = ((4 * lengths < longest) & ~unused).any() & by_angle
-            lengths = torch.where(uneven & ~unused, lengths, longest)
-            most = 128 if self.backend.is_cuda else 256  # a warp keeps its working set's Gram matrix
+            own, longest = lengths, lengths.amax()
+            longest = torch.where(longest == 0, 1, longest)
+            uneven = ((4 * own < longest) & (own > 0)).any() & by_angle
+            lengths = torch.where(uneven & (own > 0), own, longest)
+            atoms *= (own / lengths).to(atoms.dtype)[:, None]
+            most = (
+                128 if self.backend.is_cuda else 256
+            )  # a warp keeps its working set's Gram matrix
             capacity = min(self.count // 2, most) if working_set else 0
-        self.lengths = lengths = torch.where(lengths == 0, 1, lengths)
-        scaled /= (lengths / sizes[:, 0]).to(scaled.dtype).clamp_min(1e-37)[:, None]
-        self.atoms = self._arranged(scaled.T).T.contiguous() if grouped or self.count % 16 else scaled
+        elif extra is not None:  # which may give a zero atom a use
+            lengths = torch.where(lengths == 0, 1, lengths)
+        self.lengths = lengths
+        self.atoms = self._arranged(atoms.T).T.contiguous() if grouped or self.count % 16 else atoms
 
-        penalty = alpha / lengths
-        if extra is None and not grouped:
-            penalty.masked_fill_(unused, torch.inf)
+        penalty = torch.div(alpha, lengths)
         favour = None
         if solver is Solver.omp and not by_angle:
-            favour = self._arranged((lengths / lengths.amax()).to(scaled.dtype).clamp_min(1e-20), 1)
+            favour = self._arranged(
+                (lengths / lengths.amax()).nan_to_num(1).to(atoms.dtype).clamp_min(1e-20), 1
+            )
         self.problem = Problem(
             solver, self.count, dictionary.shape[1], capacity, max_iter, self.positive,
             -1.0 if tol is None else tol, relative or grouped, sparsity > 0, self._arranged(lengths, 1),
@@ -170,7 +178,9 @@ class Coder:
         misses, none = [0, 0], self.atoms.new_empty(0, dtype=torch.int32)
         counts, atoms, values = [none], [none], [none.to(dtype)]
         for chunk in self._split(chunks):
-            codes = self._solve(chunk, Codes.empty(self.atoms, len(chunk.x), self.problem.capacity), misses)
+            codes = self._solve(
+                chunk, Codes.empty(self.atoms, len(chunk.x), self.problem.capacity), misses
+            )
             _, columns, entries = codes.entries()
             counts.append(codes.counts)
             atoms.append(columns)
@@ -198,7 +208,9 @@ class Coder:
         before, curvature = self.gram[block], self.curvature  # which comes with the Gram matrix
         self.gram[block] = 2 * before
         if curvature is not None:
-            self.curvature = torch.maximum(curvature, self.gram[members].abs().sum(1).amax().double())
+            self.curvature = torch.maximum(
+                curvature, self.gram[members].abs().sum(1).amax().double()
+            )
         try:
             yield
         finally:
@@ -207,8 +219,9 @@ class Coder:
     @functools.cached_property
     def gram(self) -> Tensor:
         gram = self.atoms.new_empty((len(self.atoms), len(self.atoms)))
-        for atoms, rows in zip(self.atoms.split(self._at_once), gram.split(self._at_once), strict=True):
-            self._correlate(atoms, rows)
+        size = self._at_once
+        for first in range(0, len(gram), size):
+            self._correlate(self.atoms[first : first + size], gram[first : first + size])
         if self.extra is not None and self.extra.numel():
             scaled = (self.extra / self.lengths / self.lengths[:, None]).to(gram.dtype)
             gram += self._arranged(self._arranged(scaled).T)
@@ -244,14 +257,23 @@ class Coder:
         columns = columns if self.order is None else columns[..., self.order]
         return F.pad(columns, (0, -self.count % 16), value=padding) if self.count % 16 else columns
 
-    def _scaled(self, name: str, rows: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The rows, padded and each divided by a power of two; and that with the squared length."""
+    def _scaled(
+        self, name: str, rows: Tensor, mask: Tensor | None = None, lengths: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The rows, padded and divided as ScaleRows in csrc/sparse/args.h says, and their sizes."""
         scaled = rows.new_empty((len(rows), rows.shape[1] + -rows.shape[1] % 16))
         sizes = rows.new_empty((len(rows), 2), dtype=torch.float64)
-        _C.scale_rows(self.backend, input=_backend.dense(rows, rows.dtype), result=scaled, mask=mask, sizes=sizes)
+        _C.scale_rows(
+            self.backend,
+            input=_backend.dense(rows, rows.dtype),
+            result=scaled,
+            mask=mask,
+            sizes=sizes,
+            lengths=lengths,
+        )
         if self.backend.is_cuda:
             _faults.screen(sizes, 0, _faults.LARGEST[sizes.dtype], finite_message(name))
-        elif sizes.sum().isnan():
+        elif math.isnan(sizes.sum()):
             raise ValueError(finite_message(name))
         return scaled, sizes
 
@@ -268,14 +290,18 @@ class Coder:
         x, sizes = self._scaled("x", chunk.x.to(self.atoms.dtype), mask)
         if self.poison is not None:
             sizes[:, 1] += self.poison
-        targets = None if mask is not None else self._correlate(x, x.new_empty((len(x), len(self.atoms))))
+        targets = (
+            None if mask is not None else self._correlate(x, x.new_empty((len(x), len(self.atoms))))
+        )
         if chunk.pull is not None and targets is not None:
             pull = self._arranged(chunk.pull / sizes[:, :1].to(x.dtype) / self.lengths.to(x.dtype))
             targets += pull
             sizes[:, 1] = torch.maximum(sizes[:, 1], pull.abs().amax(1).double().square())
         grouped = self.solver is Solver.group_lasso
         fields = {} if grouped else {"compact" if isinstance(out, Codes) else "dense": out}
-        outcomes, counts = self._run(len(x), mask, input=x, sizes=sizes, targets=targets, tols=chunk.tols, **fields)
+        outcomes, counts = self._run(
+            len(x), mask, input=x, sizes=sizes, targets=targets, tols=chunk.tols, **fields
+        )
         if grouped and targets is not None:
             codes = targets[:, self._places].div_(self.lengths.to(x.dtype))
             torch.mul(codes, sizes[:, :1].to(x.dtype), out=out)
@@ -285,12 +311,18 @@ class Coder:
             return out
         # To count them would wait for the GPU.
         _faults.screen(outcomes == _UNFINISHED, 0, 0, _UNFINISHED_ON_GPU[grouped], warns=True)
-        if self.warns and self.solver is Solver.omp and (self.problem.tol >= 0 or chunk.tols is not None):
+        if (
+            self.warns
+            and self.solver is Solver.omp
+            and (self.problem.tol >= 0 or chunk.tols is not None)
+        ):
             message = f"Some codes stop short of tol, {_SHORT_ADVICE}"
             _faults.screen(outcomes == _SHORT, 0, 0, message, warns=True)
         return out
 
-    def _run(self, rows: int, mask: Tensor | None, **fields: Any) -> tuple[Tensor, list[int] | None]:
+    def _run(
+        self, rows: int, mask: Tensor | None, **fields: Any
+    ) -> tuple[Tensor, list[int] | None]:
         """Each row's outcome and, on the CPU, the count of each kind."""
         outcomes = self.atoms.new_empty(rows, dtype=torch.uint8)
         plain = self.extra is None and self.solver is not Solver.group_lasso
@@ -325,4 +357,6 @@ class Coder:
                 stacklevel=3,
             )
         if short and self.warns:
-            warnings.warn(f"{short} of {rows} codes stop short of tol, {_SHORT_ADVICE}", stacklevel=3)
+            warnings.warn(
+                f"{short} of {rows} codes stop short of tol, {_SHORT_ADVICE}", stacklevel=3
+            )

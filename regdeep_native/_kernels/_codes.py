@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import _C
+from .._utils.devices import full_precision
 from . import _backend
 
 # The atoms of a panel move one by one. Between panels, a matrix product does the work.
@@ -49,6 +50,11 @@ class Codes(NamedTuple):
         used = self._used()
         return torch.where(used, self.values[:, : used.shape[1]], 0)
 
+    def trimmed(self) -> "Codes":
+        """A copy with no more places than its longest code needs."""
+        values = self.filled()
+        return Codes(self.counts, self.atoms[:, : values.shape[1]].contiguous(), values)
+
     def dense(self, n_atoms: int) -> Tensor:
         used = self._used()
         atoms = torch.where(used, self.atoms[:, : used.shape[1]], n_atoms).long()
@@ -61,21 +67,39 @@ class Codes(NamedTuple):
         places = places + rows * self.atoms.shape[1]
         return rows, self.atoms.take(places), self.values.take(places)
 
-    def subtract_from(self, start: Tensor | None, atoms: Tensor, out: Tensor | None = None) -> Tensor:
+    def subtract_from(
+        self,
+        start: Tensor | None,
+        atoms: Tensor,
+        out: Tensor | None = None,
+        measures: Tensor | None = None,
+    ) -> Tensor:
         """start − zD,  where None stands for zeros. `out` is contiguous."""
         if out is None:
             out = atoms.new_empty((len(self.counts), atoms.shape[1]))
-        if not atoms.is_cpu:
-            product = self.dense(len(atoms)) @ atoms
-            return torch.neg(product, out=out) if start is None else torch.sub(start, product, out=out)
-        _C.subtract_codes(
-            _backend.select(atoms.device),
-            codes=self,
-            dictionary=_backend.dense(atoms, self.values.dtype),
-            start=None if start is None else _backend.dense(start, self.values.dtype),
-            result=out,
-        )
+        if atoms.is_cpu:
+            _C.subtract_codes(
+                _backend.select(atoms.device),
+                codes=self,
+                dictionary=_backend.dense(atoms, self.values.dtype),
+                start=None if start is None else _backend.dense(start, self.values.dtype),
+                result=out,
+                measures=measures,
+            )
+            return out
+        z = self.dense(len(atoms))
+        torch.neg(z @ atoms, out=out) if start is None else torch.sub(start, z @ atoms, out=out)
+        if measures is not None:
+            torch.stack([out.square().sum(1), z.abs().sum(1), z.square().sum(1)], 1, out=measures)
         return out
+
+    def cost(
+        self, x: Tensor, atoms: Tensor, alpha: float, l2: float, residual: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Each row's ‖x − zD‖², and the sum of the objectives. It fills `residual` with x − zD."""
+        self.subtract_from(x, atoms, residual, measures := atoms.new_empty((len(x), 3)))
+        errors, sizes, squares = measures.sum(0, dtype=torch.float64).unbind()
+        return measures[:, 0], errors.add(sizes, alpha=2 * alpha).add_(squares, alpha=l2).div_(2)
 
     def add_products(self, x: Tensor, cross: Tensor, gram: Tensor | None = None) -> None:
         """Adds ZᵀX to `cross`, and ZᵀZ to the float64 `gram`. Both are contiguous."""
@@ -96,19 +120,25 @@ def descend_atoms(
 
     A is `gram` and B is `cross`, both in float64. An atom with a zero on A's diagonal stays.
     """
-    moved = atoms.to(torch.float64, memory_format=torch.contiguous_format, copy=True)
-    backend, gram = _backend.select(atoms.device), gram.contiguous()
-    panels = list(zip(*(t.split(_PANEL) for t in (moved, gram, cross)), strict=True))
+    moved, gram = atoms.clone(memory_format=torch.contiguous_format), gram.contiguous()
+    backend = _backend.select(atoms.device)
+    size = _PANEL if backend.is_cuda or len(atoms) > 8 * _PANEL else len(atoms)
     for _ in range(sweeps):
-        for place, (panel, overlaps, pulls) in enumerate(panels):
+        for first in range(0, len(atoms), size):
+            own, rest = slice(first, first + size), cross
+            if size < len(atoms):
+                others = gram[own].to(moved.dtype, copy=True)
+                others[:, own] = 0
+                with full_precision(moved.device):
+                    rest = cross[own] - others @ moved
             _C.descend_atoms(
                 backend,
-                gram=overlaps[:, place * _PANEL :],
-                dictionary=panel,
-                pulls=torch.addmm(pulls, overlaps, moved, alpha=-1).contiguous(),
+                gram=gram[own, own],
+                cross=rest.contiguous(),
+                dictionary=moved[own],
                 positive=positive,
             )
-    return moved.to(atoms.dtype)
+    return moved
 
 
 def sweep_atoms(

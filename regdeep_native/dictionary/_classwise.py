@@ -13,7 +13,6 @@ from ._samples import Samples
 from ._updates import Statistics, Worst, descend, squares
 
 
-
 def allot(
     classes: list[int], n_atoms: int, shared: int, device: torch.device
 ) -> tuple[Tensor, dict[int, slice]]:
@@ -53,7 +52,9 @@ class Classwise(Learned):
         atoms = [part.draw(runs[c].stop - runs[c].start) for c, part in parts.items()]
         return torch.cat([*atoms, samples.draw(shared)]), owners, runs, parts
 
-    def _mend(self, atoms: Tensor, runs: dict[int, slice], gram: Tensor, worst: dict[int, Worst]) -> None:
+    def _mend(
+        self, atoms: Tensor, runs: dict[int, slice], gram: Tensor, worst: dict[int, Worst]
+    ) -> None:
         used = gram.diagonal() > 0
         for c, samples in worst.items():
             atoms[runs[c]] = samples.mend(atoms[runs[c]], used[runs[c]])

@@ -155,7 +155,13 @@ class Convolutional(Learned):
         # Whitening is partial: a full one raises noise, which costs accuracy.
         whitening = whitening_matrix(patches)
         whitening /= (patches @ whitening).square().sum(1).mean().sqrt()
-        layer = MOD(self.n_atoms, alpha=self.alpha, positive=True, iterations=self.iterations, init=self.init)
+        layer = MOD(
+            self.n_atoms,
+            alpha=self.alpha,
+            positive=True,
+            iterations=self.iterations,
+            init=self.init,
+        )
         layer.fit(patches @ whitening, generator=samples.generator, progress=samples.progress)
         atoms = layer.atoms.view(-1, shape[0], self.patch, self.patch)
         return {

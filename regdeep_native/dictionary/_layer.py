@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from .. import ops
 from .._args.sparse import MAX_ATOMS
-from .._kernels import Coder, Codes, Solver
+from .._kernels import Coder, Solver
 from .._utils.checks import as_tensor, check_finite, integer, math_dtype, number, same_device
 from .._utils.devices import full_precision
 from .._utils.rows import Rows
@@ -206,14 +206,6 @@ class Learned(Checked, Layer):
             positive=self.positive, warns=warns,
         )  # fmt: skip
 
-    def _code_cost(self, z: Codes) -> Tensor | float:
-        """The sum of the penalties."""
-        if not (self.alpha or self.l2):
-            return 0.0
-        values = z.filled()
-        cost = self.alpha * torch.linalg.vector_norm(values, 1)
-        return cost + self.l2 / 2 * values.square().sum() if self.l2 else cost
-
     def _most_atoms(self, atoms: Tensor) -> int | None:
         return self.sparsity and min(self.sparsity, *atoms.shape)
 
@@ -249,10 +241,18 @@ class Learned(Checked, Layer):
             return "LowRankShared"
         known = ("owners", "classifier", "whitening", "bias")
         others = [name for name in known if name in state and name not in self._learned]
-        return f"a layer with {others[0]}" if others else None
+        if others:
+            return f"a layer with {others[0]}"
+        lacks = "owners" in self._learned and "atoms" in state and "owners" not in state
+        return "a layer without owners" if lacks else None
 
     def _choose(
-        self, sparsity: int | None, alpha: float | None, positive: bool, tol: Any = None, l2: float = 0.0
+        self,
+        sparsity: int | None,
+        alpha: float | None,
+        positive: bool,
+        tol: Any = None,
+        l2: float = 0.0,
     ) -> None:
         pursuit = sparsity is not None or tol is not None
         if pursuit and alpha == 0:  # as the layer's own attribute has it

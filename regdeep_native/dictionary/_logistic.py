@@ -70,7 +70,10 @@ class Logistic(Learned):
         return self._scorer(atoms, classifier)(x)
 
     def _scorer(self, atoms: Tensor, theta: Tensor) -> Callable[[Tensor], Tensor]:
-        free, coder = self._coder(atoms.detach()), self._bounded_coder(atoms.detach(), theta.detach())
+        free, coder = (
+            self._coder(atoms.detach()),
+            self._bounded_coder(atoms.detach(), theta.detach()),
+        )
 
         def scores(rows: Tensor) -> Tensor:
             start, columns = free(rows.detach()), []

@@ -26,7 +26,9 @@ class _Coding(Checked):
         self.init = None if init is None else as_tensor("init", init).detach().clone()
         first = torch.randn(self.n_atoms, *shape) if self.init is None else self.init
         if first.shape not in ((self.n_atoms, *shape), (self.n_atoms, torch.Size(shape).numel())):
-            raise ValueError(f"init must have shape {(self.n_atoms, *shape)}, got {tuple(first.shape)}.")
+            raise ValueError(
+                f"init must have shape {(self.n_atoms, *shape)}, got {tuple(first.shape)}."
+            )
         if self.init is not None:
             check_finite("init", first)
         first = unit_rows(first.flatten(1).to(torch.get_default_dtype()))
@@ -40,7 +42,9 @@ class _Coding(Checked):
 
     def extra_repr(self) -> str:
         hidden = ("training", "init", "log_gain")
-        return ", ".join(f"{k}={v!r}" for k, v in vars(self).items() if k[0] != "_" and k not in hidden)
+        return ", ".join(
+            f"{k}={v!r}" for k, v in vars(self).items() if k[0] != "_" and k not in hidden
+        )
 
     def _mismatch(self, state: dict[str, Tensor]) -> str | None:
         if "weight" in state and state["weight"].shape != self.weight.shape:
@@ -104,7 +108,10 @@ class SparseCoding(_Coding):
         if x.shape[-1:] != (self.n_features,):
             raise ValueError(f"x must have shape (..., {self.n_features}), got {tuple(x.shape)}.")
         mask = _like(mask, x)
-        z = self._code(x.reshape(-1, self.n_features), None if mask is None else mask.reshape(-1, self.n_features))
+        z = self._code(
+            x.reshape(-1, self.n_features),
+            None if mask is None else mask.reshape(-1, self.n_features),
+        )
         return z.view(*x.shape[:-1], self.n_atoms)
 
 
@@ -146,7 +153,9 @@ class ConvSparseCoding(_Coding):
         self.in_channels = integer("in_channels", in_channels, 1)
         self.kernel_size = side = integer("kernel_size", kernel_size, 1)
         self.stride, self.padding = integer("stride", stride, 1), integer("padding", padding, 0)
-        super().__init__((self.in_channels, side, side), n_atoms, alpha, l2, positive, learn_alpha, init)
+        super().__init__(
+            (self.in_channels, side, side), n_atoms, alpha, l2, positive, learn_alpha, init
+        )
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """The codes, (N, n_atoms, rows, columns), of the size that `Conv2d` gives.
@@ -173,5 +182,7 @@ class ConvSparseCoding(_Coding):
 
 def _like(mask: Any, x: Tensor) -> Tensor | None:
     if mask is not None and (mask := as_tensor("mask", mask)).shape != x.shape:
-        raise ValueError(f"mask must have the shape of x, {tuple(x.shape)}, got {tuple(mask.shape)}.")
+        raise ValueError(
+            f"mask must have the shape of x, {tuple(x.shape)}, got {tuple(mask.shape)}."
+        )
     return mask

@@ -63,7 +63,9 @@ class DeepDictionary(Checked):
         )
         if not layers or not all(usable):
             raise TypeError("layers must be one or more modules with fit and encode. See Layer.")
-        ends = hasattr(layers[-1], "scores") and (not isinstance(layers[-1], FDDL) or layers[-1].final)
+        ends = hasattr(layers[-1], "scores") and (
+            not isinstance(layers[-1], FDDL) or layers[-1].final
+        )
         ending = () if ends else (Ridge(),)
         self.layers = nn.ModuleList([*layers, *ending])
         self.activation, self.noise = activation, number("noise", noise)

@@ -14,7 +14,7 @@ from .._utils.devices import full_precision
 from .._utils.rows import Rows
 from ._layer import Learned
 from ._samples import Samples, fork
-from ._updates import Worst, squares
+from ._updates import Worst
 
 
 class _State(NamedTuple):
@@ -27,7 +27,7 @@ class _State(NamedTuple):
 class Online(Learned):
     """Online dictionary learning (Mairal, Bach, Ponce and Sapiro, 2010), for the objective of `MOD`.
 
-    Each batch is coded, joins running means of ZᵀZ and ZᵀX, and moves every atom once. Memory
+    Each batch is coded, joins fading sums of ZᵀZ and ZᵀX, and moves every atom once. Memory
     does not grow with the data, and on many samples one pass does what takes `MOD` dozens.
 
     Args:
@@ -101,7 +101,9 @@ class Online(Learned):
             shuffle = not isinstance(x, Iterable)
             x = DataLoader(x, self.batch_size, shuffle, generator=generator)
         if not isinstance(x, Iterable) or isinstance(x, (str, bytes)):
-            raise TypeError(f"x must be an array or an iterable of batches, got {type(x).__name__}.")
+            raise TypeError(
+                f"x must be an array or an iterable of batches, got {type(x).__name__}."
+            )
         if isinstance(x, Iterator) and self.epochs > 1:
             raise ValueError("x is an iterator, which has one pass only. Pass a list, or epochs=1.")
         state, costs = None, []
@@ -146,10 +148,14 @@ class Online(Learned):
         with tqdm(total=self.epochs * steps, desc="Online", disable=not samples.progress) as bar:
             for _ in range(self.epochs):
                 cost = samples.zeros()
-                for index in torch.randperm(samples.count, generator=samples.generator).split(self.batch_size):
-                    state, part = self._step(state, [samples.rows.take(index)], len(index), samples)
-                    cost += part
-                    bar.update()
+                order = torch.randperm(samples.count, generator=samples.generator)
+                for index in order.split(
+                    self.batch_size * (1 + samples.rows.at_once // 8 // self.batch_size)
+                ):
+                    for x in samples.rows.take(index).split(self.batch_size):
+                        state, part = self._step(state, [x], len(x), samples)
+                        cost += part
+                        bar.update()
                 costs.append(cost / samples.count)
         return _buffers(state, costs)
 
@@ -173,27 +179,30 @@ class Online(Learned):
     ) -> tuple[_State, Tensor]:
         """The state after a batch, and the batch's summed objective. `state` is not changed."""
         atoms, seen = state.atoms, state.seen + count
-        # The sums are kept in the units of the newest batch. This is the factor on the older ones.
-        kept = (state.seen / seen) ** self.forgetting
-        share = (1 - kept) / count
-        gram, cross = state.gram * (kept / share), state.cross * (kept / share)
+        kept = (state.seen / seen) ** (self.forgetting - 1)
+        gram, cross = state.gram * kept, state.cross * kept
         # An atom has had its chance when, on average, it should have been used several times.
-        period = 8 * self.n_atoms
+        # Few fall out of use later on, so the looks get rarer.
+        period = self.n_atoms * (8 if seen < 64 * self.n_atoms else 64)
         worst = Worst(samples, len(atoms)) if seen // period > state.seen // period else None
         coder, cost = self._coder(atoms, warns=False), samples.zeros()
         for x in chunks:
             z = coder.compact(x)
-            errors = squares(z.subtract_from(x, atoms))
+            errors, part = z.cost(x, atoms, self.alpha, self.l2)
             z.add_products(x, cross, gram)
-            cost += errors.sum() / 2 + self._code_cost(z)
+            cost += part
             if worst is not None:
                 worst.add(x, errors)
-        atoms = descend_atoms(atoms, gram.mul_(share), cross.mul_(share), 1)
+        atoms = descend_atoms(atoms, gram, cross, 1)
         if worst is not None:
             uses = gram.diagonal()
             mended = worst.mend(atoms, uses > 1e-6 * uses.mean())
             same = (mended == atoms).all(1)
-            atoms, gram, cross = mended, gram.mul_(same).mul_(same[:, None]), cross.mul_(same[:, None])
+            atoms, gram, cross = (
+                mended,
+                gram.mul_(same).mul_(same[:, None]),
+                cross.mul_(same[:, None]),
+            )
         return _State(atoms, gram, cross, seen), cost
 
 

@@ -45,7 +45,9 @@ class Ridge(Learned):
         super().__init__(1, 1, "bias")
         if isinstance(strength, str):
             choice("strength", strength, ("auto",))
-        self.strength = strength if isinstance(strength, str) else number("strength", strength, 1e-9)
+        self.strength = (
+            strength if isinstance(strength, str) else number("strength", strength, 1e-9)
+        )
 
     def extra_repr(self) -> str:
         return f"strength={self.strength!r}"
@@ -74,7 +76,11 @@ class Ridge(Learned):
         solve = _dual if samples.count < samples.width and samples.group is None else _primal
         weight, objective = solve(data, self.strength)
         bias = data.shares.double() - data.centre.double() @ weight
-        return {"atoms": weight.T.to(samples.dtype), "bias": bias.to(samples.dtype), "objective": objective}
+        return {
+            "atoms": weight.T.to(samples.dtype),
+            "bias": bias.to(samples.dtype),
+            "objective": objective,
+        }
 
 
 class _Centred:
@@ -117,7 +123,10 @@ def _primal(data: _Centred, strength: float | str) -> tuple[Tensor, Tensor]:
 
 def _dual(data: _Centred, strength: float | str) -> tuple[Tensor, Tensor]:
     samples, count = data.samples, data.samples.count
-    kernel, targets = samples.zeros(count, count), samples.targets(samples.index).double() - data.shares
+    kernel, targets = (
+        samples.zeros(count, count),
+        samples.targets(samples.index).double() - data.shares,
+    )
     for rows, x, _ in data:
         for columns, other, _ in data:
             own, theirs = (slice(int(i[0]), int(i[-1]) + 1) for i in (rows, columns))
@@ -146,7 +155,9 @@ def _dual(data: _Centred, strength: float | str) -> tuple[Tensor, Tensor]:
 
 
 def _pulls(variance: Tensor) -> Tensor:
-    return variance.clamp_min(1e-100) * torch.tensor(_STRENGTHS, dtype=torch.float64, device=variance.device)
+    return variance.clamp_min(1e-100) * torch.tensor(
+        _STRENGTHS, dtype=torch.float64, device=variance.device
+    )
 
 
 def _least(errors: Tensor) -> tuple[int, Tensor]:

@@ -74,7 +74,9 @@ class ClassShared(Classwise):
                 chosen = atoms[allowed]
                 with coder.doubled(allowed):
                     for _, x in part.chunks(len(atoms)):
-                        pull = x.new_zeros((len(x), len(atoms))).index_copy_(1, allowed, x @ chosen.T)
+                        pull = x.new_zeros((len(x), len(atoms))).index_copy_(
+                            1, allowed, x @ chosen.T
+                        )
                         z = coder(x, pull)
                         errors = squares(x - (own := z[:, allowed]) @ chosen)
                         worst[c].add(x, errors)
@@ -96,7 +98,9 @@ class ClassShared(Classwise):
         ranks = sum(_smoothed_spectrum(atoms[run])[0].sum() for run in ranked)
         return (self.incoherence / 2 * rivalry + self.rank_penalty * ranks) / self.n_atoms
 
-    def _updated(self, atoms: Tensor, runs: dict[int, slice], gram: Tensor, cross: Tensor) -> Tensor:
+    def _updated(
+        self, atoms: Tensor, runs: dict[int, slice], gram: Tensor, cross: Tensor
+    ) -> Tensor:
         """Lowers a quadratic bound on the objective in the atoms of each class in turn, in place."""
         private, weight = atoms[: len(atoms) - self.shared], 2 * self.incoherence / len(atoms)
         overlaps = private @ private.T

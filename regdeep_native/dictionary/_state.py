@@ -59,7 +59,9 @@ class Checked(Stored):
         state = {k[len(prefix) :]: v for k, v in state_dict.items() if k.startswith(prefix)}
         for name in ("kind", "format", *self._learned):
             if name in state and not isinstance(state[name], Tensor):
-                raise TypeError(f"{prefix}{name} must be a tensor, got {type(state[name]).__name__}.")
+                raise TypeError(
+                    f"{prefix}{name} must be a tensor, got {type(state[name]).__name__}."
+                )
         kind = self._older_kind(state)
         if "kind" in state:
             kind = bytes(state["kind"].byte().tolist()).decode(errors="replace")

@@ -144,7 +144,9 @@ def train(
     groups: list[dict[str, Any]] = [{"params": [sharpness], "lr": plan.lr / 5, "weight_decay": 0}]
     for p in parameters:
         size = float(p.detach().square().mean().sqrt()) or 1.0
-        groups.append({"params": [p], "lr": plan.lr * size, "weight_decay": plan.weight_decay / size})
+        groups.append(
+            {"params": [p], "lr": plan.lr * size, "weight_decay": plan.weight_decay / size}
+        )
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.99), eps=1e-12, foreach=True)
     peaks, batches = [group["lr"] for group in groups], math.ceil(samples.count / plan.batch_size)
     steps = plan.epochs * batches

@@ -66,40 +66,50 @@ class MOD(_Alternating):
             sums = Statistics(samples, len(atoms))
             for _, x in samples.chunks(len(atoms)):
                 z = coder.compact(x)
-                errors = squares(z.subtract_from(x, atoms))
+                errors, part = z.cost(x, atoms, self.alpha, self.l2)
                 sums.add(z, x)
-                sums.cost += errors.sum() / 2 + self._code_cost(z)
+                sums.cost += part
                 worst.add(x, errors)
             gram, cross, cost = sums.means()
             best = ridge(gram, cross, 1e-6, atoms.double()).to(atoms.dtype)
             # Longer atoms would evade the lasso's penalty, so it needs the constrained optimum.
-            atoms = descend(into_ball(best), gram, cross) if self.alpha or self.l2 else unit_rows(best)
+            atoms = (
+                descend(into_ball(best), gram, cross) if self.alpha or self.l2 else unit_rows(best)
+            )
             if done + 2 < self.iterations:
                 atoms = worst.mend(atoms, gram.diagonal() > 0)
             costs.append(cost)
         return {"atoms": atoms, "objective": torch.stack(costs)}
 
 
-def k_svd(layer: Learned, samples: Samples, atoms: Tensor, iterations: int) -> tuple[Tensor, Tensor]:
+def k_svd(
+    layer: Learned, samples: Samples, atoms: Tensor, iterations: int
+) -> tuple[Tensor, Tensor]:
     """The atoms, and the objective in each round, with the codes and penalties of `layer`."""
     residual, costs = atoms.new_empty((len(samples.index), samples.width)), []
     free = not (layer.alpha or layer.l2 or layer.positive)
     for done in samples.rounds(iterations):
-        coder, worst, cost = layer._coder(atoms, warns=False), Worst(samples, len(atoms)), samples.zeros()
+        coder, worst, cost = (
+            layer._coder(atoms, warns=False),
+            Worst(samples, len(atoms)),
+            samples.zeros(),
+        )
         entries, first = [], 0
         for _, x in samples.chunks(len(atoms)):
             z = coder.compact(x)
-            errors = squares(z.subtract_from(x, atoms, residual[first : first + len(x)]))
+            errors, part = z.cost(x, atoms, layer.alpha, layer.l2, residual[first : first + len(x)])
             worst.add(x, errors)
             row, atom, value = z.entries()
             entries.append((row + first, atom, value))
-            cost += errors.sum() / 2 + layer._code_cost(z)
+            cost += part
             first += len(x)
         row, atom, value = map(torch.cat, zip(*entries, strict=True))
         order, uses = atom.argsort(stable=True), atom.bincount(minlength=len(atoms))
         users, weights = row[order], value[order]
         if samples.group is None:
-            atoms = sweep_atoms(atoms, residual, F.pad(uses.cumsum(0), (1, 0)), users, weights, free)
+            atoms = sweep_atoms(
+                atoms, residual, F.pad(uses.cumsum(0), (1, 0)), users, weights, free
+            )
         else:  # the ranks sum each atom's pull
             atoms, sizes = atoms.clone(), uses.tolist()
             for old, rows, own in zip(atoms, users.split(sizes), weights.split(sizes), strict=True):
@@ -166,7 +176,9 @@ class Multiplicative(Learned):
 
     positive = _nonnegative_atoms = True
 
-    def __init__(self, n_atoms: int, *, alpha: float = 0.0, iterations: int = 200, init: Any = None) -> None:
+    def __init__(
+        self, n_atoms: int, *, alpha: float = 0.0, iterations: int = 200, init: Any = None
+    ) -> None:
         super().__init__(n_atoms, iterations, init=init)
         self.alpha = number("alpha", alpha)
         if self.init is not None and (self.init < 0).any():

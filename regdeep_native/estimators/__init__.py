@@ -1,6 +1,15 @@
 """scikit-learn estimators. Needs the `sklearn` extra."""
 
+from ._coding import SparseCoder
 from ._dictionary import DeepDictionaryClassifier
+from ._learning import DictionaryLearning, MiniBatchDictionaryLearning
 from ._rbm import BernoulliRBM, EigenRBM
 
-__all__ = ["BernoulliRBM", "DeepDictionaryClassifier", "EigenRBM"]
+__all__ = [
+    "BernoulliRBM",
+    "DeepDictionaryClassifier",
+    "DictionaryLearning",
+    "EigenRBM",
+    "MiniBatchDictionaryLearning",
+    "SparseCoder",
+]

@@ -1,10 +1,16 @@
 """The deep dictionary networks as a scikit-learn classifier."""
 
+import warnings
 from typing import Any
 
 import numpy as np
 import torch
-from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.base import (
+    BaseEstimator,
+    ClassifierMixin,
+    ClassNamePrefixFeaturesOutMixin,
+    TransformerMixin,
+)
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils import check_random_state
 from sklearn.utils.multiclass import check_classification_targets
@@ -15,21 +21,29 @@ from torch.nn import functional as F
 from .. import dictionary
 from .._utils.checks import choice, integer
 from .._utils.rows import Rows
+from ._fitting import undone_on_failure
 from ._saved import Versioned
+from ._search import SCALES, Setting, calibrate, search
 
 _MOST_ATOMS = 1200
 # The constant that joins each row, as a share of the rows' typical length.
 _CONSTANT = 0.5
+# In the networks of "auto": the elastic net's penalty, and the share of alpha above the first layer.
+_SMOOTHNESS, _DEEPER = 0.05, 0.15
 
 
-class DeepDictionaryClassifier(Versioned, ClassifierMixin, BaseEstimator):
-    """A `dictionary.preset` network for any table of numbers, dense or sparse, and any labels.
+class DeepDictionaryClassifier(
+    Versioned, ClassNamePrefixFeaturesOutMixin, ClassifierMixin, TransformerMixin, BaseEstimator
+):
+    """A dictionary network for any table of numbers, dense or sparse, and any labels.
 
     Features are centred and scaled. A dictionary layer sees only a row's direction, so each row
     also gains a constant, against which its length shows.
 
     Args:
-        variant: "ddnn1", "ddnn2" or "ddnn3".
+        variant: "ddnn1", "ddnn2" or "ddnn3", as in `dictionary.preset`. Or "auto", which
+            chooses `scale`, `alpha` and `depth` by cross-validation, in place of those given. Its
+            networks have up to three `MOD` layers, or none, below a `Ridge("auto")`.
         random_state: A seed or a `RandomState`, for the first atoms and the noise.
         n_atoms: The atoms of the first layer. By default a quarter of the samples up to 1,200, and
             at least enough for two in each class in the last layer.
@@ -37,22 +51,27 @@ class DeepDictionaryClassifier(Versioned, ClassifierMixin, BaseEstimator):
         alpha: The first layer's penalty on its codes.
         max_iter: The rounds of training in each layer.
         scale: "range" divides each feature by its range. "common" keeps their relative sizes, which
-            suits features in one unit.
+            suits features in one unit. "standard" divides each by its standard deviation.
         activation: "tanh", "softsign" or "identity".
         device: Where the network is trained and run.
         verbose: Whether to show progress bars.
+        fine_tune: The epochs of `DeepDictionary.fine_tune` that follow.
 
     Attributes:
         network_: The `DeepDictionary`.
         classes_: The labels, sorted.
+        best_params_: For "auto", the chosen `scale`, `depth`, `alpha` and ridge `strength`.
+        cv_results_: For "auto", a dict for each setting tried, with its `accuracy` and `log_loss`.
 
     Example:
         >>> from sklearn.datasets import load_wine
         >>> X, y = load_wine(return_X_y=True)
-        >>> model = DeepDictionaryClassifier(random_state=0).fit(X[::2], y[::2])
+        >>> model = DeepDictionaryClassifier("auto", random_state=0).fit(X[::2], y[::2])
         >>> model.score(X[1::2], y[1::2]) > 0.9
         True
     """
+
+    fine_tune = 0  # for estimators pickled before they had it
 
     def __init__(
         self,
@@ -67,13 +86,15 @@ class DeepDictionaryClassifier(Versioned, ClassifierMixin, BaseEstimator):
         activation: str = "tanh",
         device: str = "cpu",
         verbose: bool = False,
+        fine_tune: int = 0,
     ) -> None:
         self.variant, self.random_state, self.n_atoms = variant, random_state, n_atoms
         self.depth, self.alpha, self.max_iter, self.scale = depth, alpha, max_iter, scale
         self.activation, self.device, self.verbose = activation, device, verbose
+        self.fine_tune = fine_tune
 
     def fit(self, X: Any, y: Any) -> "DeepDictionaryClassifier":
-        """Train a new network.
+        """Train a new network. A call that fails or is interrupted changes nothing.
 
         Args:
             X: (n_samples, n_features), dense or sparse.
@@ -82,35 +103,137 @@ class DeepDictionaryClassifier(Versioned, ClassifierMixin, BaseEstimator):
         Returns:
             The estimator itself.
         """
-        choice("scale", self.scale, ("range", "common"))
-        factor = 2 ** (integer("depth", self.depth, 1, 16) - 1)
-        X, y = validate_data(self, X, y, accept_sparse="csr")
-        check_classification_targets(y)
-        classes, numbers = np.unique(y, return_inverse=True)
-        atoms = self.n_atoms
-        if atoms is None:
-            atoms = max(min(len(y) // 4, _MOST_ATOMS), 2 * factor * len(classes))
-        least = factor * len(classes)
+        choice("variant", self.variant, ("auto", "ddnn1", "ddnn2", "ddnn3"))
+        choice("scale", self.scale, SCALES)
+        integer("max_iter", self.max_iter, 1), integer("fine_tune", self.fine_tune, 0)
+        with undone_on_failure(self):
+            X, y = validate_data(self, X, y, accept_sparse="csr")
+            check_classification_targets(y)
+            self.classes_, numbers = np.unique(y, return_inverse=True)
+            random, sharpness = check_random_state(self.random_state), None
+            seed = int(random.randint(2**31))
+            vars(self).pop("best_params_", None), vars(self).pop("cv_results_", None)
+            if self.variant == "auto":
+                setting, sharpness = self._search(X, numbers, random, seed)
+                scale, network = setting.scale, self._candidate(setting, len(y))
+            else:
+                scale, network = self.scale, self._preset(len(y))
+            self.centre_, self.spread_ = self._measure(X, scale)
+            rows = self._rows(X, self.centre_, self.spread_)
+            options = {
+                "generator": torch.Generator().manual_seed(seed),
+                "progress": bool(self.verbose),
+            }
+            self.network_, self.n_iter_ = network.fit(rows, numbers, **options), self.max_iter
+            if self.variant == "auto":
+                strength = float(network.layers[-1].get_buffer("objective")[0])
+                self.best_params_ = setting._asdict() | {"strength": strength}
+            if self.fine_tune:
+                network.fine_tune(rows, numbers, self.fine_tune, **options)
+            if sharpness is None or self.fine_tune:
+                some = torch.from_numpy(random.permutation(len(y))[:1000])
+                scores = network(rows.take(some)).cpu()
+                sharpness = calibrate(scores, torch.from_numpy(numbers).long()[some])[0]
+            self._sharpness = sharpness
+        return self
+
+    def _preset(self, count: int) -> dictionary.DeepDictionary:
+        least = 2 ** (integer("depth", self.depth, 1, 16) - 1) * len(self.classes_)
+        atoms = (
+            max(min(count // 4, _MOST_ATOMS), 2 * least) if self.n_atoms is None else self.n_atoms
+        )
         integer("n_atoms", atoms, least, hint="The last layer needs an atom for each class.")
-        network = dictionary.preset(
+        return dictionary.preset(
             self.variant,
             atoms,
             depth=self.depth,
             alpha=self.alpha,
-            iterations=integer("max_iter", self.max_iter, 1),
+            iterations=self.max_iter,
             activation=self.activation,
         )
-        centre, spread = self._measure(X)
-        seed = check_random_state(self.random_state).randint(2**31)
-        network.fit(
-            self._rows(X, centre, spread),
-            numbers,
-            generator=torch.Generator().manual_seed(int(seed)),
-            progress=bool(self.verbose),
+
+    def _candidate(self, setting: Setting, count: int) -> dictionary.DeepDictionary:
+        atoms = min(max(count // 2, 8), _MOST_ATOMS) if self.n_atoms is None else self.n_atoms
+        layers = [
+            dictionary.MOD(
+                max(1, integer("n_atoms", atoms, 1) >> level),
+                alpha=(setting.alpha or 0) * (_DEEPER if level else 1),
+                l2=_SMOOTHNESS,
+                positive=True,
+                iterations=self.max_iter,
+            )
+            for level in range(setting.depth)
+        ]
+        return dictionary.DeepDictionary(
+            *layers, dictionary.Ridge("auto"), activation=self.activation, normalize=bool(layers)
         )
-        self.classes_, self.centre_, self.spread_ = classes, centre, spread
-        self.network_, self.n_iter_ = network, self.max_iter
-        return self
+
+    def _search(
+        self, X: Any, labels: np.ndarray, random: np.random.RandomState, seed: int
+    ) -> tuple[Setting, float | None]:
+        def scores(setting: Setting, train: np.ndarray, held: np.ndarray) -> Tensor:
+            network, scaling = (
+                self._candidate(setting, len(train)),
+                self._measure(X[train], setting.scale),
+            )
+            generator = torch.Generator().manual_seed(seed)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", ".* gives no code")  # such a setting just loses
+                network.fit(
+                    self._rows(X[train], *scaling),
+                    labels[train],
+                    generator=generator,
+                    progress=False,
+                )
+            found = network(self._rows(X[held], *scaling)).cpu()
+            return F.pad(found, (0, len(self.classes_) - found.shape[1]))
+
+        def report(result: dict[str, Any]) -> None:
+            self.cv_results_.append(result)
+            if self.verbose:
+                print(result)
+
+        self.cv_results_: list[dict[str, Any]] = []
+        return search(labels, random, scores, report)
+
+    def transform(self, X: Any) -> np.ndarray:
+        """The codes of the last dictionary, (n_samples, its atoms), or with none the scaled rows.
+
+        Args:
+            X: (n_samples, n_features), dense or sparse.
+        """
+        rows = self._checked(X)
+        if depth := self._dictionaries():
+            return self.network_.encode(rows, depth).cpu().numpy()
+        return torch.cat([chunk[:, :-1].cpu() for chunk in rows.chunks()]).numpy()
+
+    def _dictionaries(self) -> int:
+        return sum(not isinstance(layer, dictionary.Ridge) for layer in self.network_.layers)
+
+    @property
+    def _n_features_out(self) -> int:
+        depth = self._dictionaries()
+        return (
+            len(self.network_.layers[depth - 1].get_buffer("atoms"))
+            if depth
+            else self.n_features_in_
+        )
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """Each class's probability, (n_samples, n_classes): the softmax of the scaled scores.
+
+        "auto" fits that one scale on held-out samples. Otherwise, and with `fine_tune`, it is fitted
+        on the training samples, so the probabilities are too sure where the network overfits.
+
+        Args:
+            X: (n_samples, n_features), dense or sparse.
+        """
+        scores = torch.from_numpy(self._scores(X))
+        if not hasattr(self, "_sharpness"):
+            raise ValueError(
+                "This estimator was fitted before predict_proba existed. Fit it again."
+            )
+        return (scores.double() * self._sharpness).softmax(1).numpy()
 
     def decision_function(self, X: Any) -> np.ndarray:
         """A score for each class. With two classes, the second's score less the first's.
@@ -133,19 +256,24 @@ class DeepDictionaryClassifier(Versioned, ClassifierMixin, BaseEstimator):
         best = self._scores(X).argmax(1)
         return self.classes_[best]
 
-    def _scores(self, X: Any) -> np.ndarray:
+    def _checked(self, X: Any) -> Rows:
         check_is_fitted(self, "network_")
         X = validate_data(self, X, accept_sparse="csr", reset=False)
-        return self.network_(self._rows(X, self.centre_, self.spread_)).cpu().numpy()
+        return self._rows(X, self.centre_, self.spread_)
 
-    def _measure(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
+    def _scores(self, X: Any) -> np.ndarray:
+        rows = self._checked(X)
+        return self.network_(rows).cpu().numpy()
+
+    def _measure(self, X: Any, scale: str) -> tuple[np.ndarray, np.ndarray]:
         """Each feature's mean, and divisors that give the rows a mean square length of 1."""
         moments, low, high = StandardScaler(), np.inf, -np.inf
         for chunk in Rows("X", X).chunks():
             values = chunk.double().numpy()
             moments.partial_fit(values)
             low, high = np.minimum(low, values.min(0)), np.maximum(high, values.max(0))
-        spread = np.where(high > low, high - low if self.scale == "range" else 1.0, np.inf)
+        sizes = {"range": high - low, "common": 1.0, "standard": moments.scale_}[scale]
+        spread = np.where(high > low, sizes, np.inf)
         return moments.mean_, spread * (np.sqrt((moments.var_ / spread**2).sum()) or 1)
 
     def _rows(self, X: Any, centre: np.ndarray, spread: np.ndarray) -> Rows:

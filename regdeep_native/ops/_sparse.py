@@ -95,7 +95,11 @@ def lasso(
     dictionary, l2 = _dictionary(dictionary), number("l2", l2)
     penalty = args.amounts("alpha", alpha, dictionary)
     alphas = penalty if isinstance(penalty, Tensor) else None
-    rest = (penalty, bool(positive), None, l2) if alphas is None else (0.0, bool(positive), alphas.detach(), l2)
+    rest = (
+        (penalty, bool(positive), None, l2)
+        if alphas is None
+        else (0.0, bool(positive), alphas.detach(), l2)
+    )
     if differentiable:
         return _differentiable(op.LASSO, x, dictionary, rest, mask, layout, alphas, l2)
     return _codes(op.LASSO, op.lasso_job, x, dictionary, rest, mask, layout)
@@ -179,7 +183,10 @@ def _codes(
     if _is_dense(x) and not sparse and (mask is None or _is_dense(mask)):
         return operator(x.detach(), dictionary, *rest, **_mask_for(x, mask))
     rows = Rows("x", x)
-    shape, dtype = (rows.count, *rows.shape), args.code_dtype(rows.take(torch.arange(0)), dictionary)
+    shape, dtype = (
+        (rows.count, *rows.shape),
+        args.code_dtype(rows.take(torch.arange(0)), dictionary),
+    )
     known = None if mask is None else Rows("mask", mask)
     if known is not None:
         args.check_mask_shape((known.count, *known.shape), shape)

@@ -50,7 +50,9 @@ def lasso_job(
     alphas: Tensor | None = None, l2: float = 0.0,
 ) -> tuple[Coder, None]:  # fmt: skip
     if alphas is not None:
-        alphas = _amounts("alpha", args.one_for_each("alpha", alphas, len(dictionary), "atoms", dictionary))
+        alphas = _amounts(
+            "alpha", args.one_for_each("alpha", alphas, len(dictionary), "atoms", dictionary)
+        )
     penalty = number("alpha", alpha) if alphas is None else alphas
     coder = Coder(dictionary, Solver.lasso, alpha=penalty, l2=number("l2", l2), positive=positive)
     return _spoiled(coder, alphas), None
@@ -113,7 +115,13 @@ GROUP_LASSO = _define(
 
 
 def _empty_gradients(
-    grad: Tensor, x: Tensor, dictionary: Tensor, z: Tensor, l2: float, mask: Tensor | None, wanted: list[bool]
+    grad: Tensor,
+    x: Tensor,
+    dictionary: Tensor,
+    z: Tensor,
+    l2: float,
+    mask: Tensor | None,
+    wanted: list[bool],
 ) -> tuple[Tensor, Tensor, Tensor]:
     dtype = math_dtype(args.code_dtype(x, dictionary))
     args.check_mask(mask, x)
@@ -127,7 +135,13 @@ def _empty_gradients(
 
 @torch.no_grad()
 def _gradients(
-    grad: Tensor, x: Tensor, dictionary: Tensor, z: Tensor, l2: float, mask: Tensor | None, wanted: list[bool]
+    grad: Tensor,
+    x: Tensor,
+    dictionary: Tensor,
+    z: Tensor,
+    l2: float,
+    mask: Tensor | None,
+    wanted: list[bool],
 ) -> tuple[Tensor, Tensor, Tensor]:
     """With b as in `Coder.on_support`:  dx = bD,  dD = bᵀ(x − zD) − zᵀ(bD),  dalpha = −b·sign(z)."""
     dx, dd, dalpha = _empty_gradients(grad, x, dictionary, z, l2, mask, wanted)
@@ -149,9 +163,8 @@ def _gradients(
                 b.add_products(residual if known is None else residual.masked_fill_(~known, 0), dd)
                 codes.add_products(back, dd)
             if wanted[2]:
-                signed = b.filled() * codes.filled().sign()
-                b = b._replace(atoms=b.atoms[:, : signed.shape[1]].contiguous(), values=signed)
-                b.add_products(signed.new_full((len(signed), 1), -1), dalpha[:, None])
+                (signed := b.trimmed()).values.mul_(codes.filled().sign())
+                signed.add_products(atoms.new_full((len(back), 1), -1), dalpha[:, None])
     return dx, dd, dalpha
 
 
@@ -168,7 +181,13 @@ class WithGradients(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, dictionary: Tensor, alphas: Tensor | None, z: Tensor, l2: float, mask: Tensor | None
+        ctx: Any,
+        x: Tensor,
+        dictionary: Tensor,
+        alphas: Tensor | None,
+        z: Tensor,
+        l2: float,
+        mask: Tensor | None,
     ) -> Tensor:
         ctx.save_for_backward(x, dictionary, alphas, z, mask)
         ctx.l2 = l2
@@ -181,4 +200,9 @@ class WithGradients(torch.autograd.Function):
         wanted = list(ctx.needs_input_grad[:3])
         found = _GRADIENTS(grad, x, dictionary, z, ctx.l2, mask, wanted)
         pairs = zip(found, (x, dictionary, alphas), wanted, strict=True)
-        return *(g.sum_to_size(t.shape).to(t.dtype) if want else None for g, t, want in pairs), None, None, None
+        return (
+            *(g.sum_to_size(t.shape).to(t.dtype) if want else None for g, t, want in pairs),
+            None,
+            None,
+            None,
+        )

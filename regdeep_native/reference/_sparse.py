@@ -24,7 +24,9 @@ def _checked(x: Any, dictionary: Any, mask: Any = None) -> tuple[Tensor, Tensor,
 
 
 def _each(name: str, value: Any, count: int, what: str, like: Tensor) -> Tensor:
-    values = torch.as_tensor(args.amounts(name, value, like), dtype=torch.float64, device=like.device)
+    values = torch.as_tensor(
+        args.amounts(name, value, like), dtype=torch.float64, device=like.device
+    )
     args.check_amounts(name, values := args.one_for_each(name, values, count, what, like))
     return values.to(like.dtype)
 
@@ -37,7 +39,9 @@ def _by_rows(code: Callable[..., Tensor], x: Tensor, d: Tensor, mask: Tensor | N
         return torch.cat([code(x[n, None], d * mask[n], slice(n, n + 1)) for n in range(len(x))])
 
 
-def _on_support(z: Tensor, x: Tensor, d: Tensor, alpha: Any, l2: float, mask: Tensor | None) -> Tensor:
+def _on_support(
+    z: Tensor, x: Tensor, d: Tensor, alpha: Any, l2: float, mask: Tensor | None
+) -> Tensor:
     """The same codes, with the graph of  (D_S D_Sᵀ + l2·I) z_S = D_S x − alpha·sign(z_S)."""
     rows = [0 * (x @ d.T)[:0]]
     for n, code in enumerate(z):
@@ -125,7 +129,10 @@ def lasso(
     alphas, l2 = _each("alpha", alpha, len(d), "atoms", d), number("l2", l2)
     alone, tol = list(range(len(d))), args.group_tolerance(None, x.dtype)
     z = _by_rows(
-        lambda rows, atoms, _: _fista(rows, atoms, alone, 0.0, alphas, l2, positive, tol, 20_000), x, d, mask
+        lambda rows, atoms, _: _fista(rows, atoms, alone, 0.0, alphas, l2, positive, tol, 20_000),
+        x,
+        d,
+        mask,
     )
     z = (_on_support(z, x, d, alphas, l2, mask) if differentiable else z).to(dtype)
     return z.to_sparse_csr() if sparse else z

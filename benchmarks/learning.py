@@ -1,0 +1,195 @@
+"""Dictionary learning, restoration and the codes' gradient, beside SPAMS and scikit-learn."""
+
+import functools
+import importlib.util
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from regdeep_native import dictionary, ops
+
+from .harness import Case, Peer, Run
+from .machine import Machine
+from .sparse import ALPHA, coding_floor, import_spams, no_worse, objective, problem
+
+_ONLINE_ALPHA = 0.15
+
+
+@functools.cache
+def _patches(machine: Machine) -> Tensor:
+    """The 8×8 patches of a grey photograph, shuffled, centred and at unit length."""
+    side = machine.shrunk(420, 16)
+    rows = machine.images(1, side, side)[0].mean(0).unfold(0, 8, 1).unfold(1, 8, 1).reshape(-1, 64)
+    rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
+    return F.normalize(rows - rows.mean(1, keepdim=True))
+
+
+def _columns(rows: Tensor) -> np.ndarray:
+    return rows.cpu().contiguous().numpy().T
+
+
+def _lasso_cost(x: Tensor, alpha: float) -> Callable[[Any], Tensor]:
+    def cost(atoms: Any) -> Tensor:
+        d = torch.as_tensor(
+            np.ascontiguousarray(atoms) if isinstance(atoms, np.ndarray) else atoms
+        ).to(x)
+        return objective(x, d, alpha)(ops.lasso(x, d, alpha))
+
+    return cost
+
+
+def online(machine: Machine) -> Case:
+    size, steps, atoms = machine.shrunk(512, 16), machine.shrunk(200, 2), machine.shrunk(256, 8)
+    x, held = _patches(machine)[: size * steps], _patches(machine)[-machine.shrunk(5000, 16) :]
+
+    def ours() -> Tensor:
+        layer = dictionary.Online(atoms, alpha=_ONLINE_ALPHA, batch_size=size)
+        return layer.fit(x, generator=torch.Generator().manual_seed(0), progress=False).atoms
+
+    def spams() -> Run:
+        options = {"K": atoms, "lambda1": _ONLINE_ALPHA, "batchsize": size, "iter": steps}
+        train, signals = import_spams().trainDL, _columns(x)
+        return lambda: (
+            train(signals, numThreads=torch.get_num_threads(), verbose=False, **options).T
+        )
+
+    slack = 1.0 if machine.sizes.shrink == 1 else 1.2
+    peer = Peer("SPAMS", spams, 4, no_worse(_lasso_cost(held, _ONLINE_ALPHA), slack))
+    floor = coding_floor(machine, held, ops.lasso(held, ours(), _ONLINE_ALPHA))
+    return Case(ours, [peer], lambda: floor() * len(x) / len(held), "FMA")
+
+
+def masked(machine: Machine) -> Case:
+    x, sparsity = _patches(machine)[: machine.sizes.signals * 5], min(10, machine.sizes.sparsity)
+    layer = dictionary.Online(machine.shrunk(256, 8), alpha=_ONLINE_ALPHA)
+    d = F.normalize(layer.fit(x, generator=torch.Generator().manual_seed(0), progress=False).atoms)
+    mask = (torch.rand(x.shape, generator=torch.Generator().manual_seed(0)) < 0.5).to(x.device)
+
+    def ours() -> Tensor:
+        return ops.omp(
+            x, d, sparsity, mask=mask, layout=torch.strided if machine.on_gpu else torch.sparse_csr
+        )
+
+    def spams() -> Run:
+        code, arrays = import_spams().ompMask, list(map(_columns, (x * mask, d, mask)))
+        return lambda: code(*arrays, L=sparsity, numThreads=torch.get_num_threads()).T
+
+    def cost(codes: Any) -> Tensor:
+        z = torch.as_tensor(codes.toarray()) if hasattr(codes, "toarray") else codes.to_dense()
+        return ((x - z.to(x) @ d) * mask).square().sum()
+
+    work = 2 * len(d) * (sparsity + 1) * int(mask.sum())
+    return Case(
+        ours, [Peer("SPAMS", spams, 3, no_worse(cost, 1.5))], lambda: work / machine.flops, "FMA"
+    )
+
+
+def denoise(machine: Machine) -> Case:
+    from examples import restore
+
+    side, atoms, samples = (
+        machine.shrunk(512, 12),
+        machine.shrunk(256, 64),
+        machine.shrunk(30_000) // machine.sizes.shrink,
+    )
+    if importlib.util.find_spec("skimage"):
+        clean = restore.photograph(None)[256 - side // 2 :, 256 - side // 2 :][:side, :side]
+    else:
+        clean = machine.images(1, side, side)[0].mean(0).cpu()
+    sigma = 25 / 255
+    noisy = clean + sigma * torch.randn(clean.shape, generator=torch.Generator().manual_seed(0))
+
+    def spams() -> Run:
+        """The example's own steps, with the two solvers replaced."""
+        module, threads = import_spams(), {"numThreads": torch.get_num_threads()}
+
+        def learn(rows: Tensor, alpha: float, first: Tensor) -> Tensor:
+            options = {"lambda1": alpha, "batchsize": 1024, "iter": -(-len(rows) // 1024)}
+            d = module.trainDL(
+                _columns(rows), D=_columns(first), verbose=False, **options, **threads
+            )
+            return F.normalize(torch.from_numpy(d.T))
+
+        def approximate(rows: Tensor, d: Tensor, tol: float) -> Tensor:
+            if len(rows) == 0:
+                return rows
+            return torch.from_numpy(
+                module.omp(_columns(rows), _columns(d), eps=tol, **threads).T @ d.numpy()
+            )
+
+        return mock.patch.multiple(restore, learn=learn, approximate=approximate)(ours)
+
+    def ours() -> Tensor:
+        return restore.denoise(noisy, sigma, atoms, samples)
+
+    slack = 1.02 if machine.sizes.shrink == 1 else 2  # SPAMS's variant of OMP fits closer
+    peer = Peer("SPAMS", spams, 2, no_worse(lambda image: (image - clean).square().mean(), slack))
+    note = f"{restore.psnr(ours(), clean):.2f} dB"
+    return Case(ours, [peer], lambda: 2 * 64 * atoms * side**2 / machine.flops, "FMA", notes=[note])
+
+
+def backward(machine: Machine) -> Case:
+    x, d = (part.clone().requires_grad_() for part in problem(machine))
+    alpha = torch.tensor(ALPHA, device=x.device, requires_grad=True)
+
+    def forward() -> Tensor:
+        return ops.lasso(x, d, alpha, differentiable=True)
+
+    slopes = torch.randn_like(z := forward())
+    work = 2 * x.shape[1] * (4 * int(z.count_nonzero()) + len(d) ** 2)
+    return Case(
+        lambda: torch.autograd.grad(z, (x, d, alpha), slopes, retain_graph=True),
+        [Peer("our forward", lambda: forward, 1, rival=False)],
+        lambda: work / machine.flops,
+        "FMA",
+    )
+
+
+def mod(machine: Machine) -> Case:
+    x, d = problem(machine)
+    layer = dictionary.MOD(len(d), alpha=ALPHA, iterations=3, init=d)
+    floor = coding_floor(machine, x, ops.lasso(x, d, ALPHA))
+    return Case(lambda: layer.fit(x, progress=False).atoms, [], lambda: 3 * floor(), "FMA")
+
+
+def estimator(machine: Machine, name: str, **options: Any) -> Case:
+    from sklearn import decomposition
+
+    from regdeep_native import estimators
+
+    x = _patches(machine)[: machine.shrunk(2048, 32) // machine.sizes.shrink].cpu().double()
+    options |= {"n_components": machine.shrunk(128, 8), "alpha": _ONLINE_ALPHA, "random_state": 0}
+
+    def fit(module: Any) -> Run:
+        return lambda: getattr(module, name)(**options).fit(x.numpy()).components_
+
+    slack = 1.005 if machine.sizes.shrink == 1 else 1.2
+    peer = Peer(
+        "scikit-learn",
+        lambda: fit(decomposition),
+        10,
+        no_worse(_lasso_cost(x, _ONLINE_ALPHA), slack),
+    )
+    floor = coding_floor(machine, x, ops.lasso(x, fit(estimators)(), _ONLINE_ALPHA))
+    return Case(fit(estimators), [peer], lambda: options["max_iter"] * floor(), "FMA")
+
+
+def rows(machine: Machine) -> dict[str, Callable[[], Case]]:
+    both: dict[str, Callable[[], Case]] = {
+        "sparse-mask": lambda: masked(machine),
+        "sparse-backward": lambda: backward(machine),
+        "sparse-mod": lambda: mod(machine),
+        "sparse-online": lambda: online(machine),
+    }
+    if machine.on_gpu:
+        return both
+    return both | {
+        "sparse-denoise": lambda: denoise(machine),
+        "sparse-estimator": lambda: estimator(machine, "DictionaryLearning", max_iter=2),
+        "sparse-minibatch": lambda: estimator(machine, "MiniBatchDictionaryLearning", max_iter=2),
+    }
