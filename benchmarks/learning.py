@@ -154,7 +154,8 @@ def mod(machine: Machine) -> Case:
     x, d = problem(machine)
     layer = dictionary.MOD(len(d), alpha=ALPHA, iterations=3, init=d)
     floor = coding_floor(machine, x, ops.lasso(x, d, ALPHA))
-    return Case(lambda: layer.fit(x, progress=False).atoms, [], lambda: 3 * floor(), "FMA")
+    coding = Peer("our lasso", lambda: lambda: ops.lasso(x, d, ALPHA), rival=False)
+    return Case(lambda: layer.fit(x, progress=False).atoms, [coding], lambda: 3 * floor(), "FMA")
 
 
 def estimator(machine: Machine, name: str, **options: Any) -> Case:

@@ -28,7 +28,7 @@ def patches(image: Tensor) -> Tensor:
 
 
 def blended(restore: Callable[..., Tensor], *images: Tensor) -> Tensor:
-    """Calls `restore` on each image's flat patches, and gives a pixel the mean of those that hold it."""
+    """Each pixel's mean over the patches that `restore` makes of the images' patches."""
     total, grids = torch.zeros(images[0].shape), [patches(image) for image in images]
     height, width = grids[0].shape[:2]
     for top in range(0, height, BAND):
@@ -89,7 +89,7 @@ def denoise(noisy: Tensor, sigma: float, n_atoms: int = 256, samples: int = 30_0
 
 
 def inpaint(image: Tensor, known: Tensor, n_atoms: int = 256, samples: int = 30_000) -> Tensor:
-    """Fills the pixels that are not `known`, first with cosines and then with atoms of the result."""
+    """Fills the unknown pixels, first with cosines and then with atoms learned from that draft."""
     image, atoms = image.where(known, 0), cosines(n_atoms)
 
     def restore(rows: Tensor, mask: Tensor) -> Tensor:

@@ -95,7 +95,7 @@ def fine_tune(study: Study, seed: int, name: str, tiny: bool) -> dict[str, float
         part.images.to(study.device) / 255
         for part in (train, study.test.take(slice(64 if tiny else None)))
     )
-    options = FINE_TUNED[name] | ({"epochs": 1} if tiny else {})
+    options: dict[str, Any] = FINE_TUNED[name] | ({"epochs": 1} if tiny else {})
     layers: list[dictionary.Layer]
     if name.startswith("Dense"):
         mean, first = x.mean(0), 20_000
@@ -104,7 +104,7 @@ def fine_tune(study: Study, seed: int, name: str, tiny: bool) -> dict[str, float
     else:
         colour, first, options = x.shape[1] > 1, 5000, options | {"augment": _jittered}
         sizes = [(48, 5, 14), (160, 3, 4)] if colour else [(32, 5, 12), (64, 5, 4)]
-        common = {
+        common: dict[str, Any] = {
             "alpha": 0.1 if colour else 0.2,
             "patches": 500 if tiny else 20_000,
             "iterations": 5,

@@ -80,10 +80,11 @@ class MaskedPursuit {
   // Calls finish(j, sum) with each vector of  the sum over known f of weights[f] matrix[f].
   template <class Finish>
   REGDEEP_INLINE void product(const void* matrix, const T* weights, bool backwards, Finish finish) {
-    int j = 0;
+    int done = 0;
     const auto run = [&](auto wide) {
       constexpr int kWide = decltype(wide)::value;
-      for (; j + kWide * n <= atoms; j += kWide * n) {
+      for (; done + kWide * n <= atoms; done += kWide * n) {
+        const int j = backwards ? atoms - done - kWide * n : done;
         V sum[kWide] = {};
         const int step = backwards ? -1 : 1;
         const int* place = places.data() + (backwards ? seen - 1 : 0);

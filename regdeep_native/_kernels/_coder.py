@@ -65,12 +65,14 @@ class Chunk(NamedTuple):
             yield self
             return
         for first in range(0, len(self.x), size):
-            yield Chunk(self.x[first : first + size],
-                        *(t if t is None else t[first : first + size] for t in self[1:]))  # fmt: skip
+            rows = slice(first, first + size)
+            yield Chunk(self.x[rows], *(t if t is None else t[rows] for t in self[1:]))
 
 
 class Coder:
-    """Minimises  ½‖x − zD‖² + ½ z·extra·zᵀ + alpha‖z‖₁ + ½ l2‖z‖² + group_alpha Σ_g ‖z_g‖,  or runs OMP.
+    """Runs OMP, or minimises
+
+        ½‖x − zD‖² + ½ z·extra·zᵀ + alpha‖z‖₁ + ½ l2‖z‖² + group_alpha Σ_g ‖z_g‖
 
     The dictionary is in float32 or float64, and all shapes have been checked. `alpha` may be a
     float64 tensor. `tol` is OMP's squared residual, or the group lasso's relative subgradient.
@@ -131,19 +133,28 @@ class Coder:
         self.lengths = lengths
         self.atoms = self._arranged(atoms.T).T.contiguous() if grouped or self.count % 16 else atoms
 
-        penalty = torch.div(alpha, lengths)
         favour = None
         if solver is Solver.omp and not by_angle:
             favour = self._arranged(
                 (lengths / lengths.amax()).nan_to_num(1).to(atoms.dtype).clamp_min(1e-20), 1
             )
         self.problem = Problem(
-            solver, self.count, dictionary.shape[1], capacity, max_iter, self.positive,
-            -1.0 if tol is None else tol, relative or grouped, sparsity > 0, self._arranged(lengths, 1),
-            self._arranged(penalty, torch.inf),
-            self._arranged((l2 / lengths / lengths).clamp(max=1e30)) if l2 else None, favour, starts,
-            self._arranged(group_alpha / lengths) if grouped else None,
-        )  # fmt: skip
+            solver=solver,
+            real_atoms=self.count,
+            features=dictionary.shape[1],
+            capacity=capacity,
+            most_iterations=max_iter,
+            positive=self.positive,
+            tol=-1.0 if tol is None else tol,
+            relative=bool(relative) or grouped,
+            capped=sparsity > 0,
+            lengths=self._arranged(lengths, 1),
+            penalty=self._arranged(torch.div(alpha, lengths), torch.inf),
+            ridge=self._arranged((l2 / lengths / lengths).clamp(max=1e30)) if l2 else None,
+            favour=favour,
+            starts=starts,
+            group_penalty=self._arranged(group_alpha / lengths) if grouped else None,
+        )
         self.most_rows = max(64, 2 ** (21 if dictionary.is_cpu else 25) // max(self.atoms.shape))
 
     def __call__(self, x: Tensor, pull: Tensor | None = None) -> Tensor:

@@ -48,7 +48,8 @@ class _Coding(Checked):
 
     def _mismatch(self, state: dict[str, Tensor]) -> str | None:
         if "weight" in state and state["weight"].shape != self.weight.shape:
-            return f"its weight has shape {tuple(state['weight'].shape)}, and not {tuple(self.weight.shape)}"
+            found, own = tuple(state["weight"].shape), tuple(self.weight.shape)
+            return f"its weight has shape {found}, and not {own}"
         return None
 
     def _code(self, rows: Tensor, mask: Tensor | None) -> Tensor:

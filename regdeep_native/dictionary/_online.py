@@ -25,7 +25,7 @@ class _State(NamedTuple):
 
 
 class Online(Learned):
-    """Online dictionary learning (Mairal, Bach, Ponce and Sapiro, 2010), for the objective of `MOD`.
+    """Online dictionary learning (Mairal, Bach, Ponce and Sapiro, 2010), of `MOD`'s objective.
 
     Each batch is coded, joins fading sums of ZᵀZ and ZᵀX, and moves every atom once. Memory
     does not grow with the data, and on many samples one pass does what takes `MOD` dozens.
@@ -87,7 +87,7 @@ class Online(Learned):
 
         Args:
             x: Rows of any shape, as a tensor or an array, dense or sparse, which are shuffled. Or a
-                Dataset, a DataLoader or any iterable of batches. Of a tuple, the first item is used.
+                Dataset, a DataLoader or any iterable of batches. A tuple's first item is used.
             labels, group: Neither is used, and `group` must be None.
             generator, progress: As in `MOD.fit`.
 
@@ -168,7 +168,8 @@ class Online(Learned):
             state = self._first(samples) if state is None else state
             if samples.width != state.atoms.shape[1]:
                 raise ValueError(
-                    f"each batch must have {state.atoms.shape[1]} values in a row, got {samples.shape}."
+                    f"each batch must have {state.atoms.shape[1]} values in a row, got "
+                    f"{samples.shape}."
                 )
             same_device("the batch", samples.zeros(0), "the layer", state.atoms)
             chunks = (x.to(state.atoms.dtype) for _, x in samples.chunks(self.n_atoms))

@@ -101,7 +101,7 @@ class ClassShared(Classwise):
     def _updated(
         self, atoms: Tensor, runs: dict[int, slice], gram: Tensor, cross: Tensor
     ) -> Tensor:
-        """Lowers a quadratic bound on the objective in the atoms of each class in turn, in place."""
+        """Lowers a quadratic bound on the objective in each class's atoms in turn, in place."""
         private, weight = atoms[: len(atoms) - self.shared], 2 * self.incoherence / len(atoms)
         overlaps = private @ private.T
         # The largest of these sums, over a class's rivals, bounds the curvature of its incoherence.
@@ -199,7 +199,7 @@ class LowRankShared(ClassShared):
         )
 
     def _traced_codes(self, x: Tensor, atoms: Tensor) -> Tensor:
-        """The gradient of a Newton step from the codes, on their support, is that of the optimum."""
+        """The optimum has the gradient of a Newton step from it, on its support."""
         with torch.no_grad():
             z = self._coder(atoms.detach())(x.detach())
             support = (z != 0).to(z).topk(max(1, int((z != 0).sum(1).max()))).indices

@@ -64,10 +64,12 @@ class Worst:
     def mend(self, atoms: Tensor, used: Tensor) -> Tensor:
         self._keep(ranks.gather(self.group, self.kept))
         directions = unit_rows(atoms)
-        copies = torch.cat([
-            (directions[first : first + 256] @ directions[: first + 256].T).tril_(first - 1).abs_().amax(1)
+        # The cosines with earlier atoms, a block at a time.
+        blocks = (
+            (directions[first : first + 256] @ directions[: first + 256].T).tril_(first - 1)
             for first in range(0, len(atoms), 256)
-        ]) > _DUPLICATE  # fmt: skip
+        )
+        copies = torch.cat([block.abs_().amax(1) for block in blocks]) > _DUPLICATE
         places = (copies | ~used).nonzero()[: len(self.kept), 0]
         return atoms.index_copy(0, places, unit_rows(self.kept[: len(places), 1:]).to(atoms))
 

@@ -134,7 +134,7 @@ def _least_angle(pulls: Tensor, gram: Tensor, steps: int) -> Tensor:
     The members' correlations with the residual fall together, until another atom's ties with them.
     """
     z, members = torch.zeros_like(pulls), pulls.new_zeros((len(pulls), steps), dtype=torch.int64)
-    # The inverse of the Cholesky factor of the members' Gram matrix, and its product with their signs.
+    # The inverse of the Cholesky factor of the members' Gram matrix, and that times their signs.
     factor, along = (
         pulls.new_zeros((len(pulls), steps, steps)),
         pulls.new_zeros((len(pulls), steps)),

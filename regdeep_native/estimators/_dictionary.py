@@ -28,7 +28,7 @@ from ._search import SCALES, Setting, calibrate, search
 _MOST_ATOMS = 1200
 # The constant that joins each row, as a share of the rows' typical length.
 _CONSTANT = 0.5
-# In the networks of "auto": the elastic net's penalty, and the share of alpha above the first layer.
+# For "auto": the elastic net's penalty, and the share of alpha above the first layer.
 _SMOOTHNESS, _DEEPER = 0.05, 0.15
 
 
@@ -112,7 +112,8 @@ class DeepDictionaryClassifier(
             self.classes_, numbers = np.unique(y, return_inverse=True)
             random, sharpness = check_random_state(self.random_state), None
             seed = int(random.randint(2**31))
-            vars(self).pop("best_params_", None), vars(self).pop("cv_results_", None)
+            for stale in ("best_params_", "cv_results_"):
+                self.__dict__.pop(stale, None)
             if self.variant == "auto":
                 setting, sharpness = self._search(X, numbers, random, seed)
                 scale, network = setting.scale, self._candidate(setting, len(y))
@@ -120,7 +121,7 @@ class DeepDictionaryClassifier(
                 scale, network = self.scale, self._preset(len(y))
             self.centre_, self.spread_ = self._measure(X, scale)
             rows = self._rows(X, self.centre_, self.spread_)
-            options = {
+            options: dict[str, Any] = {
                 "generator": torch.Generator().manual_seed(seed),
                 "progress": bool(self.verbose),
             }
@@ -222,8 +223,8 @@ class DeepDictionaryClassifier(
     def predict_proba(self, X: Any) -> np.ndarray:
         """Each class's probability, (n_samples, n_classes): the softmax of the scaled scores.
 
-        "auto" fits that one scale on held-out samples. Otherwise, and with `fine_tune`, it is fitted
-        on the training samples, so the probabilities are too sure where the network overfits.
+        "auto" fits that one scale on held-out samples. Otherwise, and with `fine_tune`, it is
+        fitted on the training samples, so probabilities are too sure where the network overfits.
 
         Args:
             X: (n_samples, n_features), dense or sparse.

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy import sparse
 from sklearn.utils import check_array, check_random_state
 from sklearn.utils.extmath import randomized_svd
 from sklearn.utils.validation import validate_data
@@ -56,7 +55,7 @@ class _Learner(Coding):
                 raise ValueError(
                     f"dict_init must have {X.shape[1]} columns, as X has, got {first.shape}."
                 )
-        elif exact and not sparse.issparse(X):
+        elif exact and isinstance(X, np.ndarray):
             left, values, right = np.linalg.svd(X, full_matrices=False)
             signs = np.sign(left[np.abs(left).argmax(0), np.arange(len(values))])
             first = (signs * values)[:, None] * right
@@ -224,8 +223,8 @@ class DictionaryLearning(_Learner):
 def _notice_no_codes(estimator: _Learner, none: Any) -> None:
     if none:
         warnings.warn(
-            f"With alpha={estimator.alpha:g}, no sample has a code, so the atoms are random samples. "
-            "Lower alpha, or scale X up.",
+            f"With alpha={estimator.alpha:g}, no sample has a code, so the atoms are random "
+            "samples. Lower alpha, or scale X up.",
             stacklevel=4,
         )
 
@@ -317,9 +316,7 @@ class MiniBatchDictionaryLearning(_Learner):
                 before, x = atoms, rows.take(index)
                 atoms, cost = self._step(atoms, Rows("X", x))
                 if self.verbose:
-                    print(
-                        f"Minibatch step {step + 1}/{self.max_iter * len(batches)}: mean batch cost: {cost}"
-                    )
+                    print(f"Minibatch step {step + 1}: mean batch cost: {cost}")
                 if step + 1 > min(100, rows.count / len(x)):  # the first steps do not count
                     share = len(x) / (rows.count + 1)
                     smoothed = (

@@ -57,7 +57,7 @@ def calibrate(scores: Tensor, labels: Tensor) -> tuple[float, float]:
 def _folds(
     labels: np.ndarray, random: np.random.RandomState
 ) -> list[tuple[np.ndarray, np.ndarray]]:
-    """Training and held-out rows. Each class is dealt out evenly, and a lone sample is never held."""
+    """Training and held-out rows. Classes are dealt out evenly, and a lone sample is never held."""
     rows = random.permutation(len(labels))[:_MOST_SEEN]
     rows = rows[np.argsort(labels[rows], kind="stable")]
     places = np.where(
@@ -77,7 +77,7 @@ def search(
     scores: Callable[[Setting, np.ndarray, np.ndarray], Tensor],
     report: Callable[[dict[str, Any]], None],
 ) -> tuple[Setting, float | None]:
-    """The chosen setting, and its sharpness. scores(setting, training rows, held-out rows) fits one.
+    """The best setting, and its sharpness. scores(setting, training rows, held-out rows) fits one.
 
     The ridge classifier is the one to beat. Each further layer must be clearly better to be kept.
     """

@@ -81,7 +81,7 @@ def lasso(
         x, dictionary, mask, layout: As in `omp`.
         alpha: The penalty, 0 or more: a number, or (n_atoms,). A larger one gives fewer atoms.
         positive: Whether the codes are non-negative.
-        l2: The elastic net's penalty. It spreads a code over similar atoms, and bounds its gradient.
+        l2: The elastic net's penalty. It spreads a code over similar atoms, and tames its gradient.
         differentiable: Whether the codes carry gradients for `x`, `dictionary` and `alpha`. Such
             codes are held dense. There is no second derivative.
 
@@ -140,7 +140,8 @@ def group_lasso(
     dictionary = _dictionary(dictionary)
     rest = (
         args.group_numbers(groups, len(dictionary)), number("alpha", alpha), number("l1", l1),
-        bool(positive), None if tol is None else number("tol", tol), integer("max_iter", max_iter, 1),
+        bool(positive), None if tol is None else number("tol", tol),
+        integer("max_iter", max_iter, 1),
     )  # fmt: skip
     return _codes(op.GROUP_LASSO, op.group_lasso_job, x, dictionary, rest, None, torch.strided)
 

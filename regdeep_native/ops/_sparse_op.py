@@ -143,7 +143,7 @@ def _gradients(
     mask: Tensor | None,
     wanted: list[bool],
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """With b as in `Coder.on_support`:  dx = bD,  dD = bᵀ(x − zD) − zᵀ(bD),  dalpha = −b·sign(z)."""
+    """With b of `Coder.on_support`:  dx = bD,  dD = bᵀ(x − zD) − zᵀ(bD),  dalpha = −b·sign(z)."""
     dx, dd, dalpha = _empty_gradients(grad, x, dictionary, z, l2, mask, wanted)
     atoms = dictionary.to(dx.dtype).contiguous()
     coder = Coder(atoms, Solver.support, l2=number("l2", l2))
