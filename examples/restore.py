@@ -19,7 +19,7 @@ SIDE = 8
 # A patch is coded until its residual is this many times the noise.
 GAIN = 1.1
 # The rows of patches that are coded at once. They fit the cache, whatever the picture's height.
-BAND = 64
+BAND = 32
 
 
 def patches(image: Tensor) -> Tensor:
@@ -32,8 +32,8 @@ def blended(restore: Callable[..., Tensor], *images: Tensor) -> Tensor:
     total, grids = torch.zeros(images[0].shape), [patches(image) for image in images]
     height, width = grids[0].shape[:2]
     for top in range(0, height, BAND):
-        rows = (grid[top : top + BAND].reshape(-1, SIDE**2) for grid in grids)
-        band = restore(*rows).view(-1, width, SIDE, SIDE)
+        copies = (g[top : top + BAND].clone(memory_format=torch.contiguous_format) for g in grids)
+        band = restore(*(copy.view(-1, SIDE**2) for copy in copies)).view(-1, width, SIDE, SIDE)
         strips = torch.zeros(len(band) + SIDE - 1, width, SIDE)
         for down in range(SIDE):
             strips[down : down + len(band)] += band[:, :, down]
@@ -54,7 +54,8 @@ def cosines(n_atoms: int) -> Tensor:
 
 def busy_patches(image: Tensor, least: float, count: int) -> Tensor:
     """Random centred patches whose variance is above `least`. Flat ones would teach nothing."""
-    mean, square = F.avg_pool2d(torch.stack([image, image.square()]), SIDE, 1)
+    down = torch.stack([image, image.square()]).unfold(1, SIDE, 1).mean(3)
+    mean, square = down.unfold(2, SIDE, 1).mean(3)
     places = (square - mean.square() > least).nonzero()
     if len(places) == 0:
         return torch.zeros(1, SIDE**2)
@@ -80,7 +81,7 @@ def denoise(noisy: Tensor, sigma: float, n_atoms: int = 256, samples: int = 30_0
 
     def restore(rows: Tensor) -> Tensor:
         means = rows.mean(1, keepdim=True)
-        rows, tol = rows - means, noise * SIDE**2
+        rows, tol = rows.sub_(means), noise * SIDE**2
         busy = (torch.linalg.vector_norm(rows, dim=1).square() > tol).nonzero()[:, 0]
         fits = approximate(rows.index_select(0, busy), atoms, tol)  # the others need no atom
         return rows.copy_(means).index_add_(0, busy, fits)

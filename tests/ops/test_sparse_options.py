@@ -34,6 +34,7 @@ CODERS = {
     "weighted": lambda k, x, d, **more: k.lasso(x, d, ramp(len(d), 0.5, 2, x), **more),
     "elastic": lambda k, x, d, **more: k.lasso(x, d, 0.3, l2=2.0, positive=True, **more),
 }
+TWINS = {}
 each_coder = pytest.mark.parametrize("coder", CODERS.values(), ids=CODERS)
 
 
@@ -46,7 +47,7 @@ def known(x):
 @pytest.mark.parametrize("masked", [False, True])
 def test_codes_and_gradients_match_the_twin(device, coder, masked):
     x, d = problem(3, 37, 21)
-    mask, slopes = known(x) if masked else None, torch.randn(3, 37).double()
+    mask, slopes = known(x) if masked else None, torch.randn(3, 37, generator=seeded(1)).double()
     x = x.where(mask, torch.nan) if masked else x
 
     def run(kernels, place, dtype):
@@ -54,7 +55,9 @@ def test_codes_and_gradients_match_the_twin(device, coder, masked):
         z = coder(kernels, *inputs, mask=mask.to(place) if masked else None, differentiable=True)
         return z, *torch.autograd.grad(z, inputs, slopes.to(place, dtype))
 
-    expected = run(reference, "cpu", torch.float64)
+    if (coder, masked) not in TWINS:  # they are slow, and the same for every backend
+        TWINS[coder, masked] = run(reference, "cpu", torch.float64)
+    expected = TWINS[coder, masked]
     assert all(part.any() for part in expected)
     for dtype, atol in ((torch.float64, 1e-6), (torch.float32, 1e-4)):
         for ours, twin in zip(run(ops, device, dtype), expected, strict=True):
