@@ -39,6 +39,8 @@ class ActiveSet {
     signs = arena.take<double>(side);
     overlap = arena.take<double>(side);
     shadow = arena.take<double>(side);
+    best_members = arena.take<int>(side);
+    best_code = arena.take<double>(side);
     residual = arena.take<double>(width);
     probe = arena.take<double>(width);
     known = arena.take<T>(width);
@@ -66,7 +68,7 @@ class ActiveSet {
     const int64_t size = Lanes::nonzeros(support, int(a.real_atoms), chosen, correlation);
     while (count < lesser(size, a.capacity) && !pace.stopped(int64_t(count) * stride)) {
       const int j = chosen[count];
-      const double pivot = greater(project<false>(j), kDependent);
+      const double pivot = greater(project<false>(j), kFlat);
       const double slope = slopes[j] / a.lengths[j] * gain_of(j);
       const double step = (slope - Lanes::dot(shadow, signs, count)) / pivot;
       advance(step);
@@ -82,9 +84,11 @@ class ActiveSet {
  private:
   static constexpr double kEpsilon = std::numeric_limits<T>::epsilon();
   static constexpr double kFine = std::numeric_limits<double>::epsilon();
-  // The squared distance from the members' span that rounding alone can give an atom. The direct
-  // solver is bound by the rounding of the code that it returns.
-  const double kDependent = kDirect ? 16 * kFine + 256 * kEpsilon * kEpsilon : 16 * kEpsilon;
+  // The squared distance from the members' span that rounding alone can give an atom.
+  const double kFlat = 16 * (kDirect ? kFine : kEpsilon);
+  // The least such distance at which one may join. Nearer ones would spoil M, or give a code that
+  // is too large to be rounded to T.
+  const double kDependent = kDirect ? 1024 * kFine + 256 * kEpsilon * kEpsilon : kFlat + 1e-10;
 
   REGDEEP_DEVICE bool can_doubt() const { return !kDirect && a.dictionary; }
   REGDEEP_DEVICE double gain_of(int j) const { return kDirect ? gain[j] : 1; }
@@ -110,8 +114,12 @@ class ActiveSet {
       if (pace.stopped(int64_t(kDirect ? width : count + 1) * atoms)) break;
       // The running residual has the error of G.
       const double slack = 8 * kEpsilon * (squared + energy);
+      if constexpr (kDirect) {
+        measure_residual();
+        if (!keep_best()) return kUnfinished;
+      }
       if (pursuit && a.capped && count == a.capacity) return kSolved;
-      if (kDirect || (pursuit && std::abs(error - goal) <= slack)) measure_residual();
+      if (!kDirect && pursuit && std::abs(error - goal) <= slack) measure_residual();
       if (pursuit && error <= goal) return kSolved;
       if (pursuit && (count == a.capacity || is_exact(8))) return settle(goal, false);
 
@@ -152,7 +160,7 @@ class ActiveSet {
     if (count == a.capacity && a.ridge) return kUnfinished;
     for (double size = 0;; pivot = project<true>(j)) {
       const bool apart = is_apart(pivot);
-      pivot = greater(pivot, kDependent);
+      pivot = greater(pivot, kFlat);
       const double whole = violation / pivot;
       const auto crosses = [&](int i) {
         return !((code[i] - sign * whole * shadow[i]) * signs[i] > 0);
@@ -191,6 +199,27 @@ class ActiveSet {
     const bool fits = goal > 0 ? error <= goal : is_exact(64);
     if (fits) return kSolved;
     return can_doubt() && !certain ? kDoubtful : wanted ? kShort : kSolved;
+  }
+
+  // Every step lowers the objective, unless rounding has spoiled M. The best code then comes back.
+  REGDEEP_DEVICE bool keep_best() {
+    Lanes::each(count, [&](int i) {
+      const int j = members[i];
+      const double ridge = a.ridge ? a.ridge[j] * gain[j] * gain[j] : 0;
+      overlap[i] =
+          std::sqrt(2 * penalty(j, 1 / scale) * std::abs(code[i]) + ridge * code[i] * code[i]);
+    });
+    const double cost = error + Lanes::dot(overlap, overlap, count);
+    const bool spoiled =
+        !(cost <= 1.01 * best_cost + 64 * kEpsilon * kEpsilon * squared + 64 * kFine * squared);
+    if (spoiled) {
+      count = best_count;
+      Lanes::each(count, [&](int i) { members[i] = best_members[i], code[i] = best_code[i]; });
+    } else if (cost <= best_cost) {
+      best_cost = cost, best_count = count;
+      Lanes::each(count, [&](int i) { best_members[i] = members[i], best_code[i] = code[i]; });
+    }
+    return !spoiled;
   }
 
   REGDEEP_DEVICE bool is_apart(double pivot) const { return pivot > kDependent * stretch; }
@@ -343,9 +372,10 @@ class ActiveSet {
   double trace = 0;               // a bound on that of the members' G^-1
   T *correlation, *bar, *narrow;  // an atom joins when its |correlation| is above its bar
   T *gain, *known, *weights;
-  int *members, *places;
-  double *code, *signs, *overlap, *shadow, *factor, *residual, *probe;
-  int count = 0, seen = 0;
+  int *members, *best_members, *places;
+  double *code, *best_code, *signs, *overlap, *shadow, *factor, *residual, *probe;
+  double best_cost = kUnbounded;
+  int count = 0, best_count = 0, seen = 0;
   bool turned = false;
 };
 

@@ -358,15 +358,13 @@ class Coder:
     def _warn(self, misses: list[int], rows: int) -> None:
         unfinished, short = misses
         if unfinished:
-            advice = " Raise max_iter or tol." * (self.solver is Solver.group_lasso)
-            if self.problem.ridge is not None and self.count > MOST_IN_A_CODE:
-                advice = f" A code holds at most {MOST_IN_A_CODE:,} atoms, so raise alpha."
-            warnings.warn(
-                f"{unfinished} of {rows} codes did not converge in "
-                f"{self.problem.most_iterations:,} iterations.{advice}",
-                RuntimeWarning,
-                stacklevel=3,
-            )
+            advice = ". Nearly dependent atoms can cause that: remove some, or raise alpha or l2."
+            if self.solver is Solver.group_lasso:
+                advice = f" in {self.problem.most_iterations:,} iterations. Raise max_iter or tol."
+            elif self.problem.ridge is not None and self.count > MOST_IN_A_CODE:
+                advice += f" A code holds at most {MOST_IN_A_CODE:,} atoms."
+            message = f"{unfinished} of {rows} codes did not converge{advice}"
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
         if short and self.warns:
             warnings.warn(
                 f"{short} of {rows} codes stop short of tol, {_SHORT_ADVICE}", stacklevel=3

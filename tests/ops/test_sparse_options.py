@@ -193,6 +193,20 @@ def test_the_float32_lasso_on_nearly_dependent_atoms(alpha):
     assert (costs[0] - costs[1] < 1e-7 + rounding).all() and rounding.max() < 1e-4
 
 
+@pytest.mark.parametrize("dtype", FLOAT_DTYPES)
+@pytest.mark.filterwarnings("ignore:.*did not converge")
+def test_atoms_beyond_any_precision_never_give_a_code_worse_than_none(dtype):
+    for seed in range(20):
+        x, d = problem(4, 60, 50, seed)
+        d, mask = d.cumsum(1).cumsum(1).cumsum(1), known(x) | bool(seed % 2)
+        options = {"mask": None if seed % 2 else mask}
+        for z in (
+            ops.lasso(x.to(dtype), d.to(dtype), 1e-4, **options),
+            ops.omp(x.to(dtype), d.to(dtype), 50, positive=True, **options),
+        ):
+            assert (((x - z.double() @ d) * mask).norm(dim=1) < (x * mask).norm(dim=1)).all()
+
+
 @pytest.mark.once
 def test_atoms_of_very_unequal_length(device):
     x, d = problem(2, 12, 16)
