@@ -116,7 +116,15 @@ class ActiveSet {
       const double slack = 8 * kEpsilon * (squared + energy);
       if constexpr (kDirect) {
         measure_residual();
-        if (!keep_best()) return kUnfinished;
+        const double rounding = kEpsilon * kEpsilon / 4 * Lanes::dot(code, code, count);
+        if (const double rise = keep_best(); !(rise <= 0)) {
+          // If only the code's own rounding to T has grown, the best one is the answer.
+          if (!(rise <= rounding)) return kUnfinished;
+          measure_residual();
+          return settle(goal, true);
+        }
+        // A full code at the rounding of the objective would only trade atoms without end.
+        if (!pursuit && count == a.capacity && best_cost <= 64 * kFine * squared) return kSolved;
       }
       if (pursuit && a.capped && count == a.capacity) return kSolved;
       if (!kDirect && pursuit && std::abs(error - goal) <= slack) measure_residual();
@@ -201,8 +209,9 @@ class ActiveSet {
     return can_doubt() && !certain ? kDoubtful : wanted ? kShort : kSolved;
   }
 
-  // Every step lowers the objective, unless rounding has spoiled M. The best code then comes back.
-  REGDEEP_DEVICE bool keep_best() {
+  // Every step lowers the objective, unless rounding has spoiled M. Returns by how much it has
+  // risen, and if that is above zero, brings back the best code.
+  REGDEEP_DEVICE double keep_best() {
     Lanes::each(count, [&](int i) {
       const int j = members[i];
       const double ridge = a.ridge ? a.ridge[j] * gain[j] * gain[j] : 0;
@@ -210,16 +219,15 @@ class ActiveSet {
           std::sqrt(2 * penalty(j, 1 / scale) * std::abs(code[i]) + ridge * code[i] * code[i]);
     });
     const double cost = error + Lanes::dot(overlap, overlap, count);
-    const bool spoiled =
-        !(cost <= 1.01 * best_cost + 64 * kEpsilon * kEpsilon * squared + 64 * kFine * squared);
-    if (spoiled) {
+    const double rise = cost - 1.01 * best_cost - 64 * (kEpsilon * kEpsilon + kFine) * squared;
+    if (!(rise <= 0)) {
       count = best_count;
       Lanes::each(count, [&](int i) { members[i] = best_members[i], code[i] = best_code[i]; });
     } else if (cost <= best_cost) {
       best_cost = cost, best_count = count;
       Lanes::each(count, [&](int i) { best_members[i] = members[i], best_code[i] = code[i]; });
     }
-    return !spoiled;
+    return rise;
   }
 
   REGDEEP_DEVICE bool is_apart(double pivot) const { return pivot > kDependent * stretch; }

@@ -183,6 +183,7 @@ def test_float32_meets_tol_on_nearly_dependent_atoms(device, masked):
         ).all()
 
 
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("alpha", [0.0, 1e-6, 1e-4])
 def test_the_float32_lasso_on_nearly_dependent_atoms(alpha):
     x, d = smooth(5, 40, 24)
