@@ -36,6 +36,7 @@ class Solver:
     omp: ClassVar[Solver]
     lasso: ClassVar[Solver]
     group_lasso: ClassVar[Solver]
+    support: ClassVar[Solver]
 
 class Window:
     def __init__(
@@ -236,22 +237,72 @@ def divergence(
     data_fault: _Fault | None,
     start_fault: _Fault | None,
 ) -> None: ...
+def scale_rows(
+    backend: _Backend,
+    /,
+    *,
+    input: Tensor,
+    result: Tensor,
+    mask: Tensor | None,
+    sizes: Tensor,
+    lengths: Tensor | None,
+) -> None: ...
 def sparse_code(
     backend: _Backend,
     /,
     *,
-    gram: Tensor,
-    codes: Tensor,
-    starts: Tensor | None,
-    solver: Solver,
-    capacity: int,
-    positive: bool,
-    penalty: Tensor,
-    terms: Tensor,
-    group_penalty: float,
-    curvature: Tensor | None,
-    most_iterations: int,
-    unfinished: Tensor,
+    problem: tuple[Any, ...],
+    outcomes: Tensor,
+    dictionary: Tensor | None,
+    gram: Tensor | None = None,
+    curvature: Tensor | None = None,
+    columns: Tensor | None = None,
+    squares: Tensor | None = None,
+    only_doubtful: bool = False,
+    input: Tensor | None = None,
+    mask: Tensor | None = None,
+    sizes: Tensor | None = None,
+    targets: Tensor | None = None,
+    tols: Tensor | None = None,
+    support: Tensor | None = None,
+    slopes: Tensor | None = None,
+    companions: Tensor | None = None,
+    dense: Tensor | None = None,
+    compact: tuple[Tensor, ...] | None = None,
+) -> None: ...
+def subtract_codes(
+    backend: _Backend,
+    /,
+    *,
+    codes: tuple[Tensor, ...],
+    dictionary: Tensor,
+    start: Tensor | None,
+    result: Tensor,
+    measures: Tensor | None,
+) -> None: ...
+def sum_codes(
+    backend: _Backend,
+    /,
+    *,
+    codes: tuple[Tensor, ...],
+    rows: Tensor,
+    cross: Tensor,
+    gram: Tensor | None,
+) -> None: ...
+def descend_atoms(
+    backend: _Backend, /, *, gram: Tensor, dictionary: Tensor, cross: Tensor, positive: bool
+) -> None: ...
+def sweep_atoms(
+    backend: _Backend,
+    /,
+    *,
+    dictionary: Tensor,
+    residual: Tensor,
+    free_weights: bool,
+    starts: Tensor,
+    users: Tensor,
+    weights: Tensor,
+    result: Tensor,
 ) -> None: ...
 def correlate(
     backend: _Backend, /, *, input: Tensor, dictionary: Tensor, result: Tensor

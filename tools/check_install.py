@@ -114,6 +114,7 @@ CHECKS: dict[str, Check] = {
     "rbm-training": _training,
     "omp": lambda k, x: k.omp(x[:4] - 0.5, x[4:] - 0.5, 3),
     "lasso": lambda k, x: k.lasso(x[:4] - 0.5, x[4:] - 0.5, 0.3),
+    "omp-masked": lambda k, x: k.omp(x[:4] - 0.5, x[4:] - 0.5, 3, mask=x[:4] > 0.2),
     "group-lasso": lambda k, x: k.group_lasso(x[:2] - 0.5, x[22:] - 0.5, 2, 0.3, tol=1e-6),
     "bad-input": _refusal,
 }

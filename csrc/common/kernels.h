@@ -31,16 +31,21 @@ struct Interrupted {};
   X(void, gibbs_draw, GibbsDraw)                 \
   X(void, train_rbm, RbmTraining)                \
   X(void, divergence, Divergence)                \
+  X(void, scale_rows, ScaleRows)                 \
   X(void, sparse_code, SparseCode)               \
+  X(void, descend_atoms, DescendAtoms)           \
+  X(void, sweep_atoms, SweepAtoms)               \
   X(void, optimizer_step, OptimizerStep)
 
 // Steps of an op that the other device leaves to torch, or has no need of.
-#define REGDEEP_CPU_KERNELS(X)   \
-  X(void, field_step, FieldStep) \
-  X(void, correlate, Correlate)
-#define REGDEEP_CUDA_KERNELS(X)        \
-  X(void, screen, Screen)              \
-  X(void, lattice_link, LatticeLink)   \
+#define REGDEEP_CPU_KERNELS(X)           \
+  X(void, field_step, FieldStep)         \
+  X(void, correlate, Correlate)          \
+  X(void, subtract_codes, SubtractCodes) \
+  X(void, sum_codes, SumCodes)
+#define REGDEEP_CUDA_KERNELS(X)      \
+  X(void, screen, Screen)            \
+  X(void, lattice_link, LatticeLink) \
   X(void, split_weights, SplitWeights)
 
 #define REGDEEP_DECLARE(Result, name, Args) Result name(const Args&, const Context&);

@@ -2,7 +2,8 @@
 
 from ._backend import Rule, Solver, dense
 from ._bilateral import bilateral_backward, bilateral_forward, empty_scales
-from ._coder import Coder
+from ._coder import Chunk, Coder
+from ._codes import Codes, descend_atoms, sweep_atoms
 from ._config import show_config
 from ._crf import crf_backward, crf_forward, potts_energy
 from ._fast import empty_image, fast_backward, fast_forward
@@ -28,7 +29,9 @@ __all__ = [
     "LIBRARY",
     "MEMORY",
     "VELOCITIES",
+    "Chunk",
     "Coder",
+    "Codes",
     "Group",
     "Rule",
     "Sampler",
@@ -45,6 +48,7 @@ __all__ = [
     "crf_forward",
     "define",
     "dense",
+    "descend_atoms",
     "draw",
     "empty_image",
     "empty_mean",
@@ -62,6 +66,7 @@ __all__ = [
     "raise_faults",
     "screen",
     "show_config",
+    "sweep_atoms",
     "synchronize",
     "taint",
     "train_rbm",

@@ -8,6 +8,8 @@ from types import ModuleType
 _MOVED = [
     ("_config", "_kernels", ["show_config"]),
     ("_gibbs_args", "_args.gibbs", ["Gradients"]),
+    ("dictionary._classifiers", "dictionary", ["Ridge"]),
+    ("dictionary._classwise", "dictionary", ["ClassShared", "LowRankShared"]),
     ("dictionary._final", "dictionary", ["LCKSVD", "Ridge"]),
     ("rbm._eigen", "rbm", ["Selection", "aic", "eigen_filters"]),
     ("rbm._eigen", "rbm", ["nearest_neighbor_error", "select_filters"]),

@@ -52,6 +52,12 @@ def with_another_classifier():
 FEW = {"iterations": 1}
 # Each gives a trained model with arguments that are not the defaults, and its input or inputs.
 CASES = {
+    "online": lambda: learned(dictionary.Online(5, tol=0.5, batch_size=8, forgetting=2.0)),
+    "coding": lambda: (
+        dictionary.SparseCoding(36, 5, 0.1, l2=0.1, learn_alpha=True).double(),
+        ROWS,
+    ),
+    "conv-coding": lambda: sized(dictionary.ConvSparseCoding(1, 4, 3, 0.1, stride=2, padding=1)),
     "crf": lambda: (
         crf.DenseCRF(2, (3.0, 4.0), learnable=True).double(),
         IMAGES.expand(-1, 2, -1, -1),
