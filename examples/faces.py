@@ -7,6 +7,8 @@ published: aligned/ and the five files fold_N_data.txt, whose folds are then use
 
 import argparse
 import csv
+import itertools
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -31,18 +33,31 @@ class Face(NamedTuple):
     gender: str
 
 
+def _label(cell: str) -> str:
+    """One spelling for what looks alike: case, kinds of space, accents and invisible marks."""
+    visible = (c for c in unicodedata.normalize("NFKC", cell) if c.isprintable() or c.isspace())
+    return " ".join("".join(visible).lower().split())
+
+
+def _header(path: Path, lines: list[str], columns: list[str]) -> tuple[int, str, list[str]]:
+    """Its place, delimiter and names. A title or a spreadsheet's `sep=` line may be above it."""
+    for (place, line), delimiter in itertools.product(enumerate(lines[:100]), ",;\t|"):
+        names = [*map(_label, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))]
+        if all(names.count(name) == 1 for name in columns):
+            return place, delimiter, names
+    raise DataError(f"{path} must begin with {','.join(columns)!r}, each name once.")
+
+
 def _records(path: Path, columns: list[str]) -> Iterator[list[str]]:
     try:
-        text = path.read_text("utf-8-sig")
-        delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
-        reader = csv.reader(text.splitlines(keepends=True), delimiter=delimiter, strict=True)
-        rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            lines = file.readlines()
+        place, delimiter, header = _header(path, lines, columns)
+        reader = csv.reader(lines[place:], delimiter=delimiter, skipinitialspace=True, strict=True)
+        rows = [(place + reader.line_num, [cell.strip() for cell in row]) for row in reader]
     except (OSError, UnicodeError, csv.Error) as error:
         raise DataError(f"{path} cannot be read as a table in UTF-8: {error}") from error
     rows = [(line, row) for line, row in rows if any(row)]
-    header = [name.lower() for name in rows[0][1]] if rows else []
-    if any(header.count(name) != 1 for name in columns):
-        raise DataError(f"{path} must begin with {delimiter.join(columns)!r}, got {header}.")
     for line, row in rows[1:]:
         if len(row) != len(header):
             raise DataError(f"{path}, line {line}, has {len(row)} cells for {len(header)} columns.")
@@ -54,9 +69,9 @@ def read_faces(folder: Path) -> list[Face]:
     faces = []
     if "labels.csv" in files:
         for file, *labels in _records(files["labels.csv"], ["file", "subject", *TASKS]):
-            if not labels[0]:
+            if not _label(labels[0]):
                 raise DataError(f"{files['labels.csv']} gives no subject for {file}.")
-            faces.append(Face(folder / file, *(label.lower() for label in labels)))
+            faces.append(Face(folder / file, *map(_label, labels)))
         return faces
     if "fold_0_data.txt" not in files:
         raise DataError(f"{folder} has neither labels.csv nor Adience's fold_0_data.txt.")

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .._utils.checks import integer
+from .._utils.devices import full_precision
 from ._base import Fed, Trainable
 from ._dense import RBM
 from ._parameters import ConvNetwork
@@ -45,23 +46,25 @@ class _Bank(nn.Module):
         return F.linear(x, self.filters) if self.filters.dim() == 2 else F.conv2d(x, self.filters)
 
 
-def _feed_forward(layer: Trainable) -> list[nn.Module]:
+def _feed_forward(layer: Trainable, free: bool) -> list[nn.Module]:
     net, modules = layer._network(), list[nn.Module]()
     modules.append(_Input(net.units, layer._shape, net.weight.detach()))
-    if net.basis is not None:
+    weight, basis = net.weight, net.basis
+    if basis is not None and free:
+        with full_precision(weight.device):
+            weight, basis = weight @ basis, None
+    elif basis is not None:
         modules.append(_Bank(layer.get_buffer("filters")))
-    outputs, inputs = net.weight.shape
+    outputs, inputs = weight.shape
     factory: Any = {"device": net.weight.device, "dtype": net.weight.dtype}
     linear: nn.Linear | nn.Conv2d
     if not isinstance(net, ConvNetwork):
         linear = nn.Linear(inputs, outputs, **factory)
-    elif net.basis is None:
+    elif basis is None:
         linear = nn.Conv2d(net.shape[0], outputs, (net.kernel[0], net.kernel[1]), **factory)
     else:
         linear = nn.Conv2d(inputs, outputs, 1, **factory)
-    linear.load_state_dict(
-        {"weight": net.weight.view(linear.weight.shape), "bias": net.hidden_bias}
-    )
+    linear.load_state_dict({"weight": weight.view(linear.weight.shape), "bias": net.hidden_bias})
     return [*modules, linear, nn.Sigmoid()]
 
 
@@ -175,18 +178,18 @@ class DBN(nn.Module):
             state = layer._from_hidden(state.flatten(1), generator)
         return state
 
-    def to_sequential(self, classes: int | None = None) -> nn.Sequential:
+    def to_sequential(self, classes: int | None = None, *, free: bool = False) -> nn.Sequential:
         """A copy of the stack as linear or convolutional layers and sigmoids, for fine-tuning.
-
-        An Eigen layer keeps its bank fixed, so it stays in its subspace.
 
         Args:
             classes: If given, a new linear classifier with that many outputs ends the network.
+            free: Whether an Eigen layer becomes a plain one with the same weights, which can then
+                leave their subspace. Otherwise only its coefficients train.
 
         Returns:
             An `nn.Sequential`.
         """
-        modules = [module for layer in self._machines() for module in _feed_forward(layer)]
+        modules = [module for layer in self._machines() for module in _feed_forward(layer, free)]
         if classes is not None:
             c = self._machines()[-1]._network().c
             head = nn.Linear(len(c), integer("classes", classes, 1), device=c.device, dtype=c.dtype)

@@ -54,6 +54,19 @@ def test_a_spreadsheets_delimiters(tmp_path, delimiter):
     assert faces.read_faces(tmp_path) == [(tmp_path / "a.png", "doe, j; 2", "60+", "f")]
 
 
+@pytest.mark.parametrize("above", ["sep=;", 'Faces, "2026\n', "Our faces;;;\n;;;"])
+def test_lines_above_the_header(tmp_path, above):
+    (tmp_path / "labels.csv").write_text(f"{above}\nfile;subject;age;gender\na.png;Doe, J;60+;F\n")
+    assert faces.read_faces(tmp_path) == [(tmp_path / "a.png", "doe, j", "60+", "f")]
+
+
+def test_a_subject_that_looks_the_same_is_one_person(tmp_path):
+    names = ["Zo\xeb Li", "zoe\u0308\xa0li", "ZO\xcb  Li\u200b", "Zo\xeb\u202fLi"]
+    text = "file,subject,age,gender\n" + "".join(f"a.png,{name},60+,f\n" for name in names)
+    (tmp_path / "labels.csv").write_text(text, "utf-8")
+    assert [face.group for face in faces.read_faces(tmp_path)] == ["zo\xeb li"] * 4
+
+
 def test_adiences_own_files(tmp_path):
     for fold in range(5):
         rows = ["user_id\toriginal_image\tface_id\tage\tgender\tx"]

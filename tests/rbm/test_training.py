@@ -211,6 +211,9 @@ def test_a_stack_becomes_a_network_with_the_same_features(kind):
     above = fit(copy.deepcopy(stack.layers[1]), alone(v), 2, 10, generator=generator)
     close(fit(stack, v, 2, 10)(v), above(alone(v)), 1e-12)
     close(stack.to_sequential()(v), stack(v), 1e-12)
+    freed = stack.to_sequential(free=True)
+    close(freed(v), stack(v), 1e-12)
+    assert next(freed.parameters()).numel() == stack.layers[0].weight.numel()
     network = stack.to_sequential(5)
     learned = sum(p.numel() for name, p in stack.named_parameters() if "visible" not in name)
     assert sum(p.numel() for p in network.parameters()) == learned + 4 * 5
