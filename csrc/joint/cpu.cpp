@@ -6,7 +6,7 @@ namespace regdeep::REGDEEP_ISA {
 namespace {
 
 template <class Real>
-struct VectorLanes {
+struct JointLanes {
   using T = Real;
   using V = Vec<T>;
   int64_t used;
@@ -35,7 +35,7 @@ void each_vector(const Joint& a, Tasks& tasks, int64_t phases, int64_t margin, W
     for (; i < end; ++i) {
       const int64_t cell = margin + i % vectors * kLanes<T>;
       for (int64_t k = 0; k < phases; ++k) {
-        work(VectorLanes<T>{a.length - margin - cell}, i / vectors, k, cell);
+        work(JointLanes<T>{a.length - margin - cell}, i / vectors, k, cell);
       }
     }
   });
@@ -46,7 +46,7 @@ void each_vector(const Joint& a, Tasks& tasks, int64_t phases, int64_t margin, W
 void joint_forward(const Joint& a, const Context& context) {
   Tasks tasks(context);
   visit_math(a.dtype, [&](auto t) {
-    using Lanes = VectorLanes<decltype(t)>;
+    using Lanes = JointLanes<decltype(t)>;
     visit_joint_variant<decltype(t)>(a, [&](auto guides, auto group) {
       each_vector<decltype(t)>(a, tasks, a.phases, a.margin, [&](Lanes lanes, auto... where) {
         joint_mean<Lanes, decltype(guides)::value, decltype(group)::value>(a, lanes, where...);
@@ -58,7 +58,7 @@ void joint_forward(const Joint& a, const Context& context) {
 void joint_backward(const Joint& a, const Context& context) {
   Tasks tasks(context);
   visit_math(a.dtype, [&](auto t) {
-    using Lanes = VectorLanes<decltype(t)>;
+    using Lanes = JointLanes<decltype(t)>;
     each_vector<decltype(t)>(a, tasks, 1, 0, [&](Lanes lanes, auto... where) {
       joint_gradient<Lanes, true>(a, lanes, where...);
     });

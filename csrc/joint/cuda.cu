@@ -8,7 +8,7 @@ namespace {
 constexpr int kJointThreads = 128;
 
 template <class Real>
-struct OneLane {
+struct JointLane {
   using T = Real;
   using V = T;
 
@@ -38,13 +38,13 @@ struct JointCells {
 template <class T, int kGuides, int kGroup>
 __global__ void __launch_bounds__(kJointThreads, 2)
     mean_of_window(const __grid_constant__ Joint a, const JointCells cells) {
-  cells.own(a, [&](auto... where) { joint_mean<OneLane<T>, kGuides, kGroup>(a, {}, where...); });
+  cells.own(a, [&](auto... where) { joint_mean<JointLane<T>, kGuides, kGroup>(a, {}, where...); });
 }
 
 template <class T, bool kOfSource>
 __global__ void __launch_bounds__(kJointThreads, 2)
     gradient_of_window(const __grid_constant__ Joint a, const JointCells cells) {
-  cells.own(a, [&](auto... where) { joint_gradient<OneLane<T>, kOfSource>(a, {}, where...); });
+  cells.own(a, [&](auto... where) { joint_gradient<JointLane<T>, kOfSource>(a, {}, where...); });
 }
 
 void launch_cells(void (*kernel)(Joint, JointCells), const Joint& a, const JointCells& cells,
