@@ -88,7 +88,7 @@ def test_a_dispatch_mode_and_a_trace_see_the_operators():
     x = torch.rand(1, 4, 4)
     with Recorder() as recorder:
         ops.bilateral_filter(x)
-        assert recorder.last is torch.ops.regdeep_native.bilateral.default
+        assert recorder.last is torch.ops.regdeep_native.bilateral_once.default
         ops.draw_units(x)
         assert recorder.last is torch.ops.regdeep_native.draw_units.default
     traced = torch.jit.trace(lambda image: ops.bilateral_filter(image), x)

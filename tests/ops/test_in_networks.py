@@ -48,21 +48,29 @@ def gradients(run, network, image):
 
 
 @pytest.mark.hardware
-def test_a_compiled_network_trains_at_dynamic_sizes(device):
-    network, image = Filters().to(device), picture(2, 3, 10, 14).to(device)
+@pytest.mark.parametrize("whole", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_inductor_trains_a_network_at_dynamic_sizes(device, whole):
+    layers = (
+        nn.Conv2d(3, 8, 3),
+        multiscale.BilateralFilter(1, 0.5, learnable=True),
+        nn.Conv2d(8, 2, 1),
+    )
+    network = (Filters() if whole else nn.Sequential(*layers)).to(device)
     # Vector code would take twice as long to compile, and the operators' calls are the same.
     compiled = torch.compile(network, fullgraph=True, dynamic=True, options={"cpp.simdlen": 1})
+    image = picture(2, 3, 10, 14).to(device)
     ours, expected = (gradients(run, network, image) for run in (compiled, network))
     torch.testing.assert_close(ours, expected, atol=1e-3, rtol=1e-3)
 
 
 def test_no_filter_fixes_a_size():
     """Inductor's own backward pass of a convolution does, so it is left out."""
-    network = Filters()
-    compiled = torch.compile(network, fullgraph=True, dynamic=True, backend="eager")
-    compiled(picture(2, 3, 10, 14))
+    network, image = Filters(), picture(5, 3, 18, 12)
+    compiled = torch.compile(network, fullgraph=True, dynamic=True, backend="aot_eager")
+    gradients(compiled, network, picture(2, 3, 10, 14))
     with torch.compiler.set_stance("fail_on_recompile"):
-        same(compiled(picture(5, 3, 18, 12)), network(picture(5, 3, 18, 12)))
+        ours = gradients(compiled, network, image)
+    torch.testing.assert_close(ours, gradients(network, network, image))
 
 
 @pytest.mark.hardware
