@@ -137,7 +137,8 @@ void filter_tile(const BilateralForward& args, Tile<T>& tile, const Window& wind
   int64_t slot = 0;
   for (int iteration = 0; iteration < args.iterations; ++iteration) {
     if (iteration > 0 && !kFolded) tile.renew_border(channels);
-    tile.each_cell([=](V* cell) { cell[channels] = V{}, cell[total] = splat<T>(1); });
+    if (iteration == 0 || !kFolded)
+      tile.each_cell([=](V* cell) { cell[channels] = V{}, cell[total] = splat<T>(1); });
     for (int64_t k = channels + 1; k < total; ++k) tile.each_cell([=](V* cell) { cell[k] = V{}; });
     sweep(window, weights);
 

@@ -31,8 +31,8 @@ class FoldedWindow {
   // Takes the places and sigmas of the tile's current lanes.
   void select() { down_.select(), across_.select(); }
 
-  // Sets each sum of weights to that of the pixel and its mirror images, whose weights are rounded
-  // as the backward pass will round them.
+  // Starts each pixel's sums with those of the pixel and its mirror images, whose weights are
+  // rounded as the backward pass will round them.
   void start() const {
     for (int64_t y = 0; y < tile_.tiling.size[1]; ++y) {
       V* cell = tile_.cell(0, y, 0);
@@ -42,7 +42,7 @@ class FoldedWindow {
         const Own& column = across_.own(x);
         V sum = 1 + column.mirror;
         if (is_mirrored) sum += row.mirror + exp2_fast<float>(row.log_mirror + column.log_mirror);
-        cell[2] = row.share * column.share * sum;
+        cell[1] = V{}, cell[2] = row.share * column.share * sum;
       }
     }
   }
@@ -65,6 +65,7 @@ class FoldedWindow {
     const Tiling& t = tile_.tiling;
     const int64_t height = t.size[1], width = t.size[2], ry = down_.radius, rx = across_.radius;
     const int64_t top = t.count[1] > 1 ? -ry : 0, side = t.count[2] > 1 ? t.halo[2] : 0;
+    const int64_t step = tile_.row_step;
     for (int64_t y = top; y < height; ++y) {
       for (int64_t x = -side; x < width + side; x += kBlock) {
         const bool inside = y >= 0 && x >= 0 && x < width;
@@ -73,12 +74,17 @@ class FoldedWindow {
         const int64_t right = clips_x ? lesser(rx, width - 1 - x) : rx;
         const int64_t lowest = clips_y ? lesser(ry, height - 1 - y) : ry;
         Pairs pairs(tile_.cell(0, y, x), shared);
-        for (int64_t dy = greater<int64_t>(0, -y); dy <= lowest; ++dy) {
-          const int64_t first = dy ? left : greater<int64_t>(left, 1);
-          Logs logs = {*down_.logs(y, dy), across_.logs(x, first)};
-          V* partners = tile_.cell(0, y + dy, x + first);
-          for (int64_t dx = first; dx <= right; ++dx, partners += 3, logs.columns += kQuad) {
+        const int64_t highest = greater<int64_t>(0, -y);
+        const V *const columns = across_.logs(x, 0), *const end = columns + (right + 1) * kQuad;
+        const V* row = down_.logs(y, highest);
+        V* middle = tile_.cell(0, y + highest, x);
+        int64_t first = highest ? left : greater<int64_t>(left, 1);
+        for (int64_t dy = highest; dy <= lowest; ++dy, row += kQuad, middle += step, first = left) {
+          V* partners = middle + 3 * first;
+          for (Logs logs = {*row, columns + first * kQuad}; logs.columns < end;
+               logs.columns += kQuad) {
             pairs.add(partners, logs);
+            partners += 3;
           }
         }
         pairs.finish(inside);
