@@ -141,6 +141,21 @@ class Lists {
         const int64_t stop = place(row, last);
         if (at == stop) continue;
         T* const to = sums + (row - begin) * stride;
+        if (2 * (stop - at) > last - first && row + kTogether <= end) {
+          const T* together[kTogether] = {values + at};
+          int alike = 1;
+          for (; alike < kTogether; ++alike) {
+            const int64_t own = place(row + alike, first);
+            if (place(row + alike, last) - own != stop - at) break;
+            if (!std::equal(columns + at, columns + stop, columns + own)) break;
+            together[alike] = values + own;
+          }
+          if (alike == kTogether) {
+            multiply_together<kWide>(columns + at, together, stop - at, panel, scale, to, stride);
+            row += kTogether - 1;
+            continue;
+          }
+        }
         V sum[kWide] = {};
         for (; at < stop; ++at) {
           const T *const weights = panel + columns[at] * kRow, value = values[at];
@@ -150,6 +165,33 @@ class Lists {
         }
         REGDEEP_UNROLL for (int k = 0; k < kWide; ++k) {
           store(to + k * kLanes<T>, load(to + k * kLanes<T>) + sum[k] * scale);
+        }
+      }
+    }
+  }
+
+  // Rows with the same columns, as dense data has, share each load of the weights. The additions
+  // are those of each row alone.
+  static constexpr int kTogether = 3;
+  template <int kWide>
+  static __attribute__((noinline)) void multiply_together(const uint32_t* columns,
+                                                          const T* const* values, int64_t count,
+                                                          const T* panel, T scale, T* sums,
+                                                          int64_t stride) {
+    constexpr int kStrip = kWide <= kRegisters / 4 ? kWide : kWide % 2 ? 1 : kWide / 2;
+    for (int column = 0; column < kWide * kLanes<T>; column += kStrip * kLanes<T>) {
+      V sum[kTogether][kStrip] = {};
+      for (int64_t e = 0; e < count; ++e) {
+        const T* const weights = panel + int64_t(columns[e]) * kWide * kLanes<T> + column;
+        REGDEEP_UNROLL for (int k = 0; k < kStrip; ++k) {
+          const V weight = load(weights + k * kLanes<T>);
+          REGDEEP_UNROLL for (int r = 0; r < kTogether; ++r) sum[r][k] += weight * values[r][e];
+        }
+      }
+      REGDEEP_UNROLL for (int r = 0; r < kTogether; ++r) {
+        REGDEEP_UNROLL for (int k = 0; k < kStrip; ++k) {
+          T* const to = sums + r * stride + column + k * kLanes<T>;
+          store(to, load(to) + sum[r][k] * scale);
         }
       }
     }
