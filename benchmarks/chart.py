@@ -53,10 +53,11 @@ def save(rows: dict[str, Any], title: str, path: Path) -> None:
     figure = Figure(figsize=(9.5, 1.2 + 0.25 * len(peers)), layout="constrained")
     axes = figure.subplots()
     ratios = [peer["ratio"] for peer in peers.values()]
-    bars = axes.barh(
-        [TITLES.get(name, name) for name in peers], [ratio - 1 for ratio in ratios], left=1
-    )
-    axes.bar_label(bars, [f"{p['ratio']:.1f}× {p['name']}" for p in peers.values()], padding=3)
+    axes.barh([TITLES.get(name, name) for name in peers], [ratio - 1 for ratio in ratios], left=1)
+    for row, peer in enumerate(peers.values()):  # to the right of a bar that points left, too
+        axes.text(
+            1.04 * max(peer["ratio"], 1), row, f"{peer['ratio']:.1f}× {peer['name']}", va="center"
+        )
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:g}×")
     axes.set(xlim=(min([1, *ratios]), 3 * max([1, *ratios])), title=title)
