@@ -167,6 +167,6 @@ def check_crf_values(sigmas: Tensor, smooth: Tensor, weights: Tensor) -> None:
 def pixel_count(x: Tensor, mask: Tensor | None, dtype: torch.dtype) -> Tensor | int:
     """What the loss's mean divides by. Without pixels it is 1, so that the loss is 0."""
     if mask is None:
-        return torch.sym_max(x.numel() // torch.sym_max(x.shape[1], 1), 1)
+        return x.numel() // x.shape[1] if x.numel() else 1
     total = torch.where(mask != 0, mask, 0).sum(dtype=dtype)
     return torch.where(total > 0, total, 1)
