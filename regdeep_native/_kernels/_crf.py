@@ -11,6 +11,7 @@ from .. import _C
 from .._args import images, lattice
 from .._utils.checks import math_dtype
 from .._utils.devices import send
+from . import _backend
 from ._fast import hide, planes, read_mask
 from ._mesh import Features, Mesh, table_width
 
@@ -95,7 +96,7 @@ def crf_forward(
     if logits.numel() == 0:
         return out.to(logits.dtype)
     field = _Field(logits, image, sigmas, smooth, weights)
-    if field.kernels and logits.is_cpu:
+    if field.kernels and not _backend.select(logits.device).is_cuda:
         field.iterate_in_blocks(iterations, out.flatten(2))
     else:
         for _ in field.iterate(iterations, out.flatten(2)):
