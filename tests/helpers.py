@@ -22,6 +22,12 @@ def picture(*shape, seed=0):
     return 0.3 * noise + 0.7 * (torch.arange(shape[-1]) >= shape[-1] // 2)
 
 
+def holes(*shape):
+    """A mask of weights, three in ten of them 0."""
+    weights = torch.rand(shape, generator=seeded(3))
+    return weights * (weights > 0.3)
+
+
 def agrees_with_twin(device, name, tensors, dtype=torch.float64, tolerance=None, **options):
     """Compares an op's result and every gradient with its twin's in float64, relative to its size.
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._utils.checks import FLOATS, choice, integer
+from .._utils.checks import FLOATS, as_tensor, choice, integer
 from . import images
 from .images import Images
 
@@ -112,16 +112,13 @@ def parse_scores(
     """The CRF's scores for each class as `x`, the image, and its table of sigmas."""
     if image is None:
         raise TypeError("image must be a tensor or a NumPy array, got None.")
-    given = images.parse(scores, image, mask, -3 if _dims(scores) == 3 else 1, f"{name} image")
+    scores = as_tensor(name, scores)
+    given = images.parse(scores, image, mask, int(scores.dim() > 3), f"{name} image")
     assert given.guide is not None
     check_scores(name, given.x, given.guide)
     sigmas = images.feature_sigmas(sigma_space, sigma_range, given.guide.shape[1], given.x)
     images.suspect_grey_levels(sigma_range, given.guide)
     return given, given.guide, sigmas
-
-
-def _dims(value: Any) -> int:
-    return getattr(value, "ndim", 0)
 
 
 def check_scores(name: str, scores: Tensor, image: Tensor) -> None:

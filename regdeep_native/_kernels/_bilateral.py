@@ -11,6 +11,7 @@ from .. import _C
 from .._args.bilateral import Call, check_settings, check_sigmas, check_tensors
 from .._args.images import SIGMA_MESSAGE
 from .._utils.checks import math_dtype
+from .._utils.pixels import read_pixels
 from . import _backend, _faults
 from ._fast import empty_image
 
@@ -19,10 +20,8 @@ from ._fast import empty_image
 KEPT_BYTES = 2**27
 
 
-def empty_scales(x: Tensor, count: int | None) -> Tensor:
-    """`count` images like `x`, or for None just one, each channels-last if `x` is."""
-    if count is None:
-        return empty_image(x)
+def empty_scales(x: Tensor, count: int) -> Tensor:
+    """`count` images like `x`, each channels-last if `x` is."""
     shape = (count, *x.shape)
     if shape[2] > 1 and x.stride(1) == 1:
         order = (0, 1, *range(3, len(shape)), 2)
@@ -76,8 +75,7 @@ class _Problem:
         if guide is not None:
             guide = _backend.aligned(guide)
             if math_dtype(guide.dtype) != self.dtype:
-                levels, guide = guide.dtype == torch.uint8, guide.to(self.dtype)
-                guide = guide / 255 if levels else guide
+                guide = read_pixels(guide, self.dtype)
         self.x, self.guide, self.sigmas, self.radius = _backend.aligned(x), guide, sigmas, radius
         self.is_empty = x.numel() == 0
         if not self.is_empty:

@@ -20,7 +20,8 @@ from ._recomputed import recomputed
 def _operator(name: str, stacked: bool) -> Callable[..., Tensor]:
     def fake(*args: Any) -> Tensor:
         check_shapes(call := Call(*args))
-        return _kernels.empty_scales(call.x, len(call.scales) if stacked else None)
+        x, count = call.x, len(call.scales)
+        return _kernels.empty_scales(x, count) if stacked else _kernels.empty_image(x)
 
     return recomputed(
         name,

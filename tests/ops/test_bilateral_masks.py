@@ -10,12 +10,7 @@ from hypothesis import strategies as st
 import regdeep_native
 from regdeep_native import multiscale, ops, reference
 
-from ..helpers import FLOAT_DTYPES, agrees_with_twin, close, picture, same, seeded
-
-
-def holes(*shape):
-    weights = torch.rand(shape, generator=seeded(3))
-    return weights * (weights > 0.3)
+from ..helpers import FLOAT_DTYPES, agrees_with_twin, close, holes, picture, same, seeded
 
 
 @pytest.mark.small

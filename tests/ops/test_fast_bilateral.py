@@ -10,7 +10,7 @@ from examples import datasets
 from regdeep_native import ops, reference
 from regdeep_native._kernels import _mesh
 
-from ..helpers import FLOAT_DTYPES, agrees_with_twin, close, picture, same, seeded
+from ..helpers import FLOAT_DTYPES, agrees_with_twin, close, holes, picture, same, seeded
 
 NAME = "fast_bilateral_filter"
 
@@ -20,11 +20,6 @@ def sigmas(guides, axes=2):
         "sigma_range": 0.2 + 0.1 * torch.rand(2, guides, generator=seeded()),
         "sigma_space": 2 + torch.rand(2, axes, generator=seeded()),
     }
-
-
-def holes(*shape):
-    weights = torch.rand(shape, generator=seeded(3))
-    return weights * (weights > 0.3)
 
 
 @pytest.mark.small
