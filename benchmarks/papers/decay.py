@@ -1,158 +1,173 @@
-"""Tables 5.1–5.3 of the thesis: periodic weight decay beside plain weight decay."""
+"""Chapter 5 of the thesis: periodic weight decay beside plain weight decay."""
 
+import functools
 import itertools
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from torch import nn
+from regdeep_native import plot
 
-from regdeep_native import optim, plot
+from . import paired, training
+from .charts import training_curves
+from .jobs import Setting
+from .runner import together
+from .search import Cell, Search, climb
+from .study import TUNING_SEED, Study, column, spread
 
-from . import training
-from .study import Study, spread
-
-LR = 0.02
-SIZES: dict[str, dict[str, Any]] = {
-    "tiny": {"train": 40, "validation": 20, "epochs": 1, "extra": 1, "batch": 20, "width": 2},
-    "small": {
-        "train": 2500,
-        "validation": 5000,
-        "epochs": 30,
-        "extra": 8,
-        "batch": 50,
-        "width": 64,
-    },
-    "paper": {
-        "train": 45_000,
-        "validation": 5000,
-        "epochs": 100,
-        "extra": 50,
-        "batch": 128,
-        "width": 64,
-    },
+# A quarter of the images in batches of 32 keeps the thesis's 391 updates in an epoch.
+SIZES: dict[str, Setting] = {
+    "tiny": {"net": "2C-2C", "images": 20, "batch": 10, "epochs": 2},
+    "small": {"net": "16C-16C", "images": 12_500, "batch": 32, "epochs": 28},
+    "paper": {"net": "64C-64C", "images": 50_000, "batch": 128, "epochs": 100},
 }
-# The βs, the frequencies, and as many values of λ as there are pairs of those.
-GRIDS: dict[str, tuple[Sequence[float], Sequence[float], Sequence[float]]] = {
-    "tiny": ([0.1, 0.9], [1], [0.01, 0.1]),
-    "small": ([0.1, 0.5, 0.9], [0.25, 1, 4], [0.003, 0.01, 0.02, 0.04, 0.06, 0.1, 0.2, 0.4, 0.8]),
-    "paper": (
-        [0.001, 0.01, 0.1, 0.5, 0.7, 0.9, 0.95, 0.99, 0.994, 0.998, 0.999],
-        [0.25, 0.5, 1, 2, 4, 12, 32, 90, 391],
-        [round(10 ** (-4 + i / 24.5), 7) for i in range(99)],
-    ),
-}
-# The test errors of tables 5.2 (two and three convolutions) and 5.3.
-THESIS = {
-    "none": ("", "", ""),
-    "plain": ("21.21", "20.99", "20.49"),
-    "periodic": ("20.26", "20.00", "19.19"),
-}
+RATES = [0.00125, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.08]
+LAMBDAS = [0.00375, 0.0075, 0.015, 0.03, 0.06, 0.12, 0.24, 0.48, 0.96, 1.92]
+# Table 5.1's rows and columns.
+BETAS = [0.001, 0.01, 0.1, 0.5, 0.7, 0.9, 0.95, 0.99, 0.994, 0.998, 0.999]
+FREQUENCIES = [0.25, 0.5, 1, 2, 4, 12, 32, 90, 391]
+THESIS: dict[str, Cell] = {"plain": {"lambda": 0.06}, "periodic": {"beta": 0.1, "frequency": 0.5}}
 
 
-def optimizer_for(model: nn.Module, steps: int, decay: dict[str, float]) -> optim.SGD:
-    """As in the thesis, either decay is on the fully connected layers alone."""
-    groups: list[dict[str, Any]]
-    if "beta" in decay:
-        period = optim.pwd_period(steps, decay["frequency"])
-        groups = optim.pwd_groups(model, {"classifier": decay["beta"]}, period)
-    else:
-        weights = [p for p in model.get_submodule("classifier").parameters() if p.dim() > 1]
-        groups = [
-            {"params": weights, "weight_decay": decay.get("lambda", 0.0)},
-            {"params": [p for p in model.parameters() if p not in set(weights)]},
-        ]
-    return optim.SGD(groups, LR, training.MOMENTUM)
+def tuning_errors(study: Study, common: Setting, rules: Sequence[Cell], **more: Any) -> list[float]:
+    settings = [common | more | {"seed": TUNING_SEED, "tuning": True, "rule": r} for r in rules]
+    return [run["score"]["error"] for run in study.map(training.fit, settings)]
 
 
-def fit(
-    study: Study, seed: int, size: dict[str, Any], depth: int, decay: dict[str, float], tuning: bool
-) -> dict[str, float]:
-    train, held = study.split(size["train"], size["validation"])
-    held = held if tuning else study.test
-    x, unseen = (part.images.to(study.device) / 255 for part in (train, held))
-    model = training.network(study, "-".join([f"{size['width']}C"] * depth))
-    optimizer = optimizer_for(model, -(-len(x) // size["batch"]), decay)
-    training.train(
-        model, optimizer, x, train.labels, training.falling(LR, size["epochs"]), size["batch"]
-    )
-    result = {
-        "train": training.error(training.outputs(model, x), train.labels),
-        "held": training.error(training.outputs(model, unseen), held.labels),
-    }
-    if not tuning and depth == 2:
-        for group in optimizer.param_groups:
-            group.update(pwd_beta=1.0, weight_decay=0.0)
-        training.train(model, optimizer, x, train.labels, [LR / 100] * size["extra"], size["batch"])
-        result["extra"] = training.error(training.outputs(model, unseen), held.labels)
-    return result
+def tune(
+    study: Study, common: Setting, axes: Mapping[str, Sequence[float]], starts: list[Cell]
+) -> Search:
+    if study.size == "tiny":
+        axes, starts = {name: [value] for name, value in starts[0].items()}, starts[:1]
+    return climb(axes, starts, lambda rules: tuning_errors(study, common, rules))
 
 
-def tune(study: Study, decays: list[dict[str, float]]) -> tuple[list[Any], dict[str, float]]:
-    """The results on validation images, and the best of `decays`."""
-    common = {"seed": 100, "size": SIZES[study.size], "depth": 2, "tuning": True}
-    results = study.map(fit, [{**common, "decay": decay} for decay in decays])
-    return results, decays[min(range(len(decays)), key=lambda i: results[i]["held"])]
+def search(study: Study, kind: str) -> Search:
+    """Both kinds start from the thesis's choice, and each has its own learning rate."""
+    axes = {"lambda": LAMBDAS} if kind == "plain" else {"beta": BETAS, "frequency": FREQUENCIES}
+    found = tune(study, SIZES[study.size], axes | {"lr": RATES}, [THESIS[kind] | {"lr": 0.01}])
+    study.chosen(f"Tuning {kind} decay", found)
+    return found
 
 
-def periodic_grid(study: Study) -> list[dict[str, float]]:
-    return [{"beta": b, "frequency": f} for b, f in itertools.product(*GRIDS[study.size][:2])]
+def tuned(study: Study, kinds: Sequence[str] = ("plain", "periodic")) -> dict[str, Setting]:
+    found = together({kind: functools.partial(search, study, kind) for kind in kinds})
+    return {kind: SIZES[study.size] | {"rule": found[kind].best} for kind in kinds}
 
 
-def run(study: Study) -> None:
-    size, (betas, frequencies, lambdas) = SIZES[study.size], GRIDS[study.size]
-    study.announce(size["train"], size["validation"])
-
-    def cell(result: dict[str, float]) -> str:
-        return f"{result['held']:.1f} ({result['train']:.1f})"
-
-    results, periodic = tune(study, periodic_grid(study))
-    grid = [results[i : i + len(frequencies)] for i in range(0, len(results), len(frequencies))]
-    rows = [[beta, *map(cell, row)] for beta, row in zip(betas, grid, strict=True)]
-    study.table(
-        "Table 5.1: validation (training) error, %",
-        ["β, by decays in an epoch", *frequencies],
-        rows,
-    )
-    errors = [[result["held"] for result in row] for row in grid]
-    study.figure(
-        "figure-5.3", plot.decay_heat_map(errors, betas, frequencies, "Validation error, %")
-    )
-    results, plain = tune(study, [{"lambda": value} for value in lambdas])
-    study.table(
-        "Plain weight decay: validation (training) error, %",
-        ["λ", *lambdas],
-        [["", *map(cell, results)]],
-    )
-    study.say(f"Chosen: {periodic} and {plain}.")
-
-    decays = {"none": {}, "plain": plain, "periodic": periodic}
-    keys = list(itertools.product(decays, (2, 3), study.seeds))
-    settings = [
-        {"seed": s, "size": size, "depth": d, "decay": decays[n], "tuning": False}
-        for n, d, s in keys
-    ]
-    final = dict(zip(keys, study.map(fit, settings), strict=True))
-
-    def over_seeds(name: str, depth: int, key: str) -> str:
-        return spread(final[name, depth, seed][key] for seed in study.seeds)
-
+def _errors(study: Study, title: str, runs: Mapping[str, list[Any]]) -> None:
     rows = [
         [
             name,
-            depth,
-            over_seeds(name, depth, "held"),
-            over_seeds(name, depth, "train"),
-            THESIS[name][depth - 2],
+            len(found),
+            spread(r["score"]["error"] for r in found),
+            spread(column(found, "train")),
         ]
-        for depth in (2, 3)
-        for name in decays
+        for name, found in runs.items()
     ]
-    study.table(
-        "Table 5.2: error, %", ["Decay", "Convolutions", "Test", "Training", "Thesis, test"], rows
+    study.table(f"{title}: error, %", ["Decay", "Seeds", "Test", "Training"], rows)
+
+
+def periodic(study: Study) -> None:
+    runs = study.paired(training.fit, tuned(study), study.seeds(8))
+    text = "Periodic decay beats plain decay (table 5.2)"
+    study.claim(text, column(runs["periodic"]), column(runs["plain"]), "+0.95")
+    _errors(study, "Table 5.2, two convolutions", runs)
+
+
+def controls(study: Study) -> None:
+    """No decay, the thesis's own settings, and the learning curves."""
+    arms, size = tuned(study), SIZES[study.size]
+    none = tune(study, size, {"lr": RATES}, [{"lr": arms["periodic"]["rule"]["lr"]}])
+    study.chosen("Tuning without decay", none)
+    runs = study.paired(training.fit, {"none": size | {"rule": none.best}} | arms, study.seeds(3))
+    for kind in arms:
+        study.claim(f"{kind.title()} decay beats none", column(runs[kind]), column(runs["none"]))
+    _errors(study, "Figure 5.4", runs)
+    study.figure("figure-5.4", training_curves(runs))
+
+    runs = study.paired(training.fit, arms, study.seeds(8))
+    common = set.intersection(*({epoch for epoch, *_ in r[0]["curve"]} for r in runs.values()))
+    early = {epoch for epoch in common if epoch <= max(size["epochs"] / 2, min(common))}
+    plain, ours = (
+        [[error for epoch, error, _ in run["curve"] if epoch in early] for run in runs[kind]]
+        for kind in ("plain", "periodic")
     )
-    rows = [[name, over_seeds(name, 2, "extra"), THESIS[name][2]] for name in decays]
-    study.table(
-        "Table 5.3: test error after more epochs without decay, %",
-        ["Decay", "Ours", "Thesis"],
-        rows,
+    gain = paired.interval([(sum(a) - sum(b)) / len(a) for a, b in zip(plain, ours, strict=True)])
+    study.finding("Periodic decay leads in the first half (figure 5.4)", gain, gain.beats())
+
+    own = {kind: size | {"rule": arm["rule"] | THESIS[kind]} for kind, arm in arms.items()}
+    runs = study.paired(training.fit, own, study.seeds(4))
+    text = "Periodic decay beats plain decay, both at the thesis's settings"
+    study.claim(text, column(runs["periodic"]), column(runs["plain"]), "+0.95")
+
+
+def without(study: Study) -> None:
+    """The decay is turned off: for the last fifth of the epochs, or for half as many more."""
+    arms, epochs, seeds = tuned(study), SIZES[study.size]["epochs"], study.seeds(5)
+    late = {"epoch": training.forks(epochs)[0], "until": epochs}
+    more = {"epoch": epochs, "until": epochs + epochs // 2}
+    runs = study.paired(training.fit, arms, seeds)
+    after = study.paired(training.fit, {k: a | {"release": more} for k, a in arms.items()}, seeds)
+    _errors(study, "Table 5.3, after more epochs without decay", after)
+    text = "After more epochs without decay, periodic decay beats plain decay (table 5.3)"
+    study.claim(text, column(after["periodic"]), column(after["plain"]), "+1.30")
+    text = "Those epochs lower the error of periodic decay (table 5.3)"
+    study.claim(text, column(after["periodic"]), column(runs["periodic"]), "+0.81")
+    omitted = study.paired(training.fit, {"": arms["periodic"] | {"release": late}}, seeds)[""]
+    text = "Periodic decay to the end beats omitting it for the last fifth (figure 5.5)"
+    study.claim(text, column(runs["periodic"]), column(omitted))
+
+    rules = _cells(study)
+    settings = [SIZES[study.size] | {"seed": TUNING_SEED, "tuning": True, "rule": r} for r in rules]
+    kept, omitted = (
+        study.map(training.fit, [s | extra for s in settings]) for extra in ({}, {"release": late})
     )
+    rows = [
+        [r["beta"], r["frequency"], *(f"{_error(run):.1f} ({run['train']:.1f})" for run in pair)]
+        for r, *pair in zip(rules, kept, omitted, strict=True)
+    ]
+    header = ["β", "Decays in an epoch", "To the end", "Omitted for the last fifth"]
+    study.table("Figure 5.5: validation (training) error, %", header, rows)
+    ratios = [_error(b) / max(_error(a), 1e-9) for a, b in zip(kept, omitted, strict=True)]
+    _heat_map(study, "figure-5.5", rules, ratios, "Validation error, omitted / kept")
+
+
+def deeper(study: Study) -> None:
+    net = SIZES[study.size]["net"]
+    three = {"net": f"{net}-{net.partition('-')[0]}"}
+    runs = study.paired(
+        training.fit, {k: a | three for k, a in tuned(study).items()}, study.seeds(4)
+    )
+    text = "Periodic decay beats plain decay with three convolutions (table 5.2)"
+    study.claim(text, column(runs["periodic"]), column(runs["plain"]), "+0.99")
+    _errors(study, "Table 5.2, three convolutions", runs)
+
+
+def grid(study: Study) -> None:
+    rules = _cells(study)
+    errors = tuning_errors(study, SIZES[study.size], rules)
+    _heat_map(study, "figure-5.3", rules, errors, "Validation error, %")
+
+
+def _cells(study: Study) -> list[Cell]:
+    """All of table 5.1 at the paper's size. Otherwise what the search tried, at its last rate."""
+    found = search(study, "periodic")
+    if study.size != "paper":
+        return [rule for rule, _ in found.tried if rule["lr"] == found.best["lr"]]
+    cells = itertools.product(BETAS, FREQUENCIES)
+    return [found.best | {"beta": beta, "frequency": frequency} for beta, frequency in cells]
+
+
+def _error(run: Mapping[str, Any]) -> float:
+    return run["score"]["error"]
+
+
+def _heat_map(study: Study, name: str, rules: list[Cell], values: list[float], label: str) -> None:
+    found = {(r["beta"], r["frequency"]): value for r, value in zip(rules, values, strict=True)}
+    betas, frequencies = (sorted(set(axis)) for axis in zip(*found, strict=True))
+    table = [[found.get((beta, f), math.nan) for f in frequencies] for beta in betas]
+    study.figure(name, plot.decay_heat_map(table, betas, frequencies, label))
+
+
+PARTS = (periodic, controls, without, deeper, grid)

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from regdeep_native import dictionary, plot
 
-from . import training
-from .study import Study, spread
+from . import paired, training
+from .jobs import Data
+from .study import Study, column, spread
 
 SIZES: dict[str, dict[str, int]] = {
     "tiny": {"train": 100, "atoms": 0, "filters": 4, "patches": 500, "iterations": 1},
@@ -29,10 +29,13 @@ NAMES = {
     "lcksvd": "One LC-KSVD2 layer",
     "ddnn1": "DDNN1",
     "ddnn2": "DDNN2",
+    "ddnn3": "DDNN3",
     "convolutional": "Convolutional layer, ridge",
 }
 # The paper's test errors on MNIST and on CIFAR-10.
-CLAIMS = {"ddnn1": "0.40; 8.23", "ddnn2": "0.31; 6.92"}
+CLAIMS = {"ddnn1": "0.40; 8.23", "ddnn2": "0.31; 6.92", "ddnn3": ""}
+# The images, and the first layer's atoms, of the paired runs.
+PAIRED = {"tiny": (40, 40), "small": (10_000, 400), "paper": (60_000, 1200)}
 # Beyond the paper. Each was chosen on the last 5,000 training images, shuffled for photographs.
 FINE_TUNED: dict[str, dict[str, Any]] = {
     "Dense, 400 atoms": {"epochs": 5, "batch_size": 256, "lr": 0.25},
@@ -41,8 +44,8 @@ FINE_TUNED: dict[str, dict[str, Any]] = {
 }
 
 
-def _network(study: Study, name: str, size: dict[str, int]) -> dictionary.DeepDictionary:
-    atoms, rounds = max(size["atoms"], 4 * study.classes), size["iterations"]
+def _network(data: Data, name: str, size: dict[str, int]) -> dictionary.DeepDictionary:
+    atoms, rounds = max(size["atoms"], 4 * data.classes), size["iterations"]
     if name == "pixels":
         return dictionary.DeepDictionary(dictionary.Ridge(), normalize=False)
     if name == "convolutional":
@@ -53,20 +56,23 @@ def _network(study: Study, name: str, size: dict[str, int]) -> dictionary.DeepDi
     return dictionary.preset(name, atoms, iterations=rounds, shared=size.get("shared"))
 
 
-def fit(study: Study, seed: int, size: dict[str, int], name: str) -> dict[str, Any]:
-    train = study.train.take(slice(size["train"]))
-    x, test = (part.images.to(study.device) / 255 for part in (train, study.test))
-    if x.shape[1] > 1:  # photographs are mostly their mean, which would make all atoms alike
-        for images in (x, test):
-            images -= images.mean((1, 2, 3), keepdim=True)
+def _pixels(images: Tensor) -> Tensor:
+    """Photographs are mostly their mean, which would make all atoms alike."""
+    x = images / 255
+    return x - x.mean((1, 2, 3), keepdim=True) if x.shape[1] > 1 else x
+
+
+def fit(data: Data, seed: int, size: dict[str, int], name: str) -> dict[str, Any]:
+    train = data.train.take(slice(size["train"]))
+    x, test = _pixels(train.images), _pixels(data.test.images)
 
     def error(scores: Tensor) -> float:
-        return training.error(scores, study.test.labels)
+        return paired.judge(scores, data.test.labels)["error"]
 
-    net, began = _network(study, name, size), time.perf_counter()
+    net, began = _network(data, name, size), time.process_time()
     net.fit(x, train.labels, progress=False)
     result: dict[str, Any] = {
-        "minutes": (time.perf_counter() - began) / 60,
+        "minutes": (time.process_time() - began) / 60,
         "gigabytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20,
         "errors": [error(net(test))],
     }
@@ -75,26 +81,28 @@ def fit(study: Study, seed: int, size: dict[str, int], name: str) -> dict[str, A
         top.fit(net.encode(x, depth), train.labels, progress=False)
         result["errors"].insert(0, error(top(net.encode(test, depth))))
     if name == "ddnn2" and seed == 0:
-        torch.save(net.state_dict()["layers.0.atoms"].cpu(), study.folder / "atoms.pt")
+        atoms = net.state_dict()["layers.0.atoms"]
+        result["atoms"] = atoms[:: -(-len(atoms) // 100)].tolist()
     return result
 
 
-def _jittered(images: Tensor) -> Tensor:
-    """Digits move by up to a pixel. Photographs move by up to two, and half are mirrored."""
-    reach, (count, channels, height, width) = 1 + (images.shape[1] > 1), images.shape
-    crops = F.pad(images, (reach,) * 4, mode="replicate").unfold(2, height, 1).unfold(3, width, 1)
-    down, across = torch.randint(2 * reach + 1, (2, count), device=images.device)
-    images = crops[torch.arange(count, device=images.device), :, down, across]
-    mirrored = torch.rand(count, 1, 1, 1, device=images.device) < (channels > 1) / 2
-    return torch.where(mirrored, images.flip(3), images)
+def stack(
+    data: Data, seed: int, images: int, iterations: int, binary: bool = False, **preset: Any
+) -> paired.Score:
+    """A preset on images that the seed draws. `binary` asks whether the class number is odd."""
+    train, test = data.split(images, seed, tuning=False)
+    classes = 2 if binary else data.classes
+    net = dictionary.preset(iterations=iterations, **preset)
+    net.fit(_pixels(train.images), train.labels % classes, progress=False)
+    return paired.judge(net(_pixels(test.images)), test.labels % classes)
 
 
-def fine_tune(study: Study, seed: int, name: str, tiny: bool) -> dict[str, float]:
-    train = study.train.shuffled(seed).take(slice(64 if tiny else None))
-    x, test = (
-        part.images.to(study.device) / 255
-        for part in (train, study.test.take(slice(64 if tiny else None)))
+def fine_tune(data: Data, seed: int, name: str, tiny: bool) -> dict[str, float]:
+    train, held = (
+        data.train.shuffled(seed).take(slice(64 if tiny else None)),
+        data.test.take(slice(64 if tiny else None)),
     )
+    x, test = train.images / 255, held.images / 255
     options: dict[str, Any] = FINE_TUNED[name] | ({"epochs": 1} if tiny else {})
     layers: list[dictionary.Layer]
     if name.startswith("Dense"):
@@ -102,7 +110,9 @@ def fine_tune(study: Study, seed: int, name: str, tiny: bool) -> dict[str, float
         x, test = x - mean, test - mean
         layers = [dictionary.Online(16 if tiny else 400, alpha=0.05, l2=0.05, positive=True)]
     else:
-        colour, first, options = x.shape[1] > 1, 5000, options | {"augment": _jittered}
+        # Digits move by up to a pixel. Photographs move by up to two, and half are mirrored.
+        colour, first = x.shape[1] > 1, 5000
+        options |= {"augment": lambda images: training.jittered(images, 1 + colour, colour)}
         sizes = [(48, 5, 14), (160, 3, 4)] if colour else [(32, 5, 12), (64, 5, 4)]
         common: dict[str, Any] = {
             "alpha": 0.1 if colour else 0.2,
@@ -116,38 +126,89 @@ def fine_tune(study: Study, seed: int, name: str, tiny: bool) -> dict[str, float
         time.process_time(),
     )
     net.fit(x[:first], train.labels[:first], progress=False)
-    seconds, labels = time.process_time() - began, study.test.labels[: len(test)]
-    before, began = training.error(net(test), labels), time.process_time()
+    seconds = time.process_time() - began
+    before, began = paired.judge(net(test), held.labels)["error"], time.process_time()
     net.fine_tune(x, train.labels, progress=False, **options)
     seconds += time.process_time() - began
-    return {"before": before, "after": training.error(net(test), labels), "seconds": seconds}
+    after = paired.judge(net(test), held.labels)["error"]
+    return {"before": before, "after": after, "seconds": seconds}
 
 
-def run(study: Study) -> None:
-    tuned, rows = TUNED_FOR_DIGITS if study.train.images.shape[1] == 1 else {}, []
-    for name, title in NAMES.items():
-        size = SIZES[study.size] | tuned.get((study.size, name), {})
-        runs = study.map(fit, [{"seed": s, "size": size, "name": name} for s in study.seeds])
-        errors = [spread(seeds, 2) for seeds in zip(*(r["errors"] for r in runs), strict=True)]
-        minutes = statistics.fmean(r["minutes"] for r in runs)
-        cost = [f"{minutes:.1f}", f"{max(r['gigabytes'] for r in runs):.1f}"]
-        rows.append([title, *["", "", *errors][-3:], *cost, CLAIMS.get(name, "")])
-    header = ["Network", "Ridge on layer 1", "Ridge on layer 2", "Whole"]
-    header += ["Fit, minutes", "Process peak so far, GB", "Paper: MNIST; CIFAR-10"]
-    study.table("Test error, %", header, rows)
-    if (path := study.folder / "atoms.pt").exists():
-        study.figure("atoms", plot.atoms(torch.load(path), study.train.images.shape[1:]))
+def _stacks(study: Study, arms: dict[Any, tuple[str, int, int]], **more: Any) -> dict[Any, Any]:
+    """Each arm is a variant, its depth, and how often its first layer's atoms are halved."""
+    images, atoms = PAIRED[study.size]
+    common = {"images": images, "iterations": SIZES[study.size]["iterations"], **more}
+    atoms = max(atoms, 4 * study.data.classes)
+    settings = {
+        name: common | {"variant": variant, "depth": depth, "n_atoms": atoms >> halved}
+        for name, (variant, depth, halved) in arms.items()
+    }
+    return study.paired(stack, settings, study.seeds(3, 5), gigabytes=6)
 
-    rows, names = [], list(FINE_TUNED)
-    for name in names[:2] if study.train.images.shape[1] == 1 else names[2:]:
-        runs = study.map(
-            fine_tune,
-            [{"seed": s, "name": name, "tiny": study.size == "tiny"} for s in study.seeds],
-        )
-        errors = [spread((r[key] for r in runs), 2) for key in ("before", "after")]
-        rows.append([name, *errors, f"{statistics.fmean(r['seconds'] for r in runs):.0f}"])
-    study.table(
-        "Fine-tuned end to end: test error, %",
-        ["Network", "Start", "Fine-tuned", "CPU seconds"],
-        rows,
+
+def depth(study: Study) -> None:
+    """Three layers beside the last of them alone: at its own width, and at the first one's."""
+    shapes = {"deep": (3, 0), "narrow": (1, 2), "wide": (1, 0)}
+    # DDNN2 and DDNN3 end in the same layer.
+    runs = _stacks(
+        study,
+        {
+            (name, shape): ("ddnn2" if name == "ddnn3" and sizes[0] == 1 else name, *sizes)
+            for name in CLAIMS
+            for shape, sizes in shapes.items()
+        },
     )
+    for shape, width in ("narrow", "last"), ("wide", "first"):
+        for name in CLAIMS:
+            text = f"{NAMES[name]} beats one layer as wide as its {width}"
+            study.claim(text, runs[name, "deep"], runs[name, shape])
+    for name in ("ddnn2", "ddnn3"):
+        study.claim(f"{NAMES[name]} beats DDNN1", runs[name, "deep"], runs["ddnn1", "deep"])
+
+
+def binary(study: Study) -> None:
+    """The paper uses DDNN3 for two classes only."""
+    runs = _stacks(study, {name: (name, 3, 0) for name in ("ddnn1", "ddnn3")}, binary=True)
+    text = "DDNN3 beats DDNN1 at telling odd classes from even ones"
+    study.claim(text, runs["ddnn3"], runs["ddnn1"], "+0.8, for gender")
+
+
+def _is_grey(study: Study) -> bool:
+    return study.data.train.images.shape[1] == 1
+
+
+def errors(study: Study) -> None:
+    tuned = TUNED_FOR_DIGITS if _is_grey(study) else {}
+    arms = {
+        name: {"size": SIZES[study.size] | tuned.get((study.size, name), {}), "name": name}
+        for name in NAMES
+    }
+    found, rows = study.paired(fit, arms, study.seeds(1, 3), gigabytes=10), []
+    for name, runs in found.items():
+        means = [spread(seeds, 2) for seeds in zip(*column(runs, "errors"), strict=True)]
+        minutes = statistics.fmean(column(runs, "minutes"))
+        cost = [f"{minutes:.1f}", f"{max(column(runs, 'gigabytes')):.1f}"]
+        rows.append([NAMES[name], *["", "", *means][-3:], *cost, CLAIMS.get(name, "")])
+    header = ["Network", "Ridge on layer 1", "Ridge on layer 2", "Whole"]
+    header += ["Fit, core-minutes", "Process peak so far, GB", "Paper: MNIST; CIFAR-10"]
+    study.table("Test error, %", header, rows)
+    atoms = torch.tensor(found["ddnn2"][0]["atoms"])
+    study.figure("atoms", plot.atoms(atoms, study.data.train.images.shape[1:]))
+
+
+def fine_tuning(study: Study) -> None:
+    names = list(FINE_TUNED)[:2] if _is_grey(study) else list(FINE_TUNED)[2:]
+    arms = {name: {"name": name, "tiny": study.size == "tiny"} for name in names}
+    rows = [
+        [
+            name,
+            *(spread(column(runs, key), 2) for key in ("before", "after")),
+            f"{statistics.fmean(column(runs, 'seconds')):.0f}",
+        ]
+        for name, runs in study.paired(fine_tune, arms, study.seeds(1, 3), gigabytes=6).items()
+    ]
+    header = ["Network", "Start", "Fine-tuned", "CPU seconds"]
+    study.table("Fine-tuned end to end: test error, %", header, rows)
+
+
+PARTS = (depth, binary, errors, fine_tuning)

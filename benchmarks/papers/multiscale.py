@@ -1,185 +1,151 @@
-"""Table 4.1 and figures 4.6–4.8 of the thesis: the multi-neighborhood architectures."""
+"""Chapter 4 of the thesis: the multi-neighborhood architectures."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from regdeep_native import multiscale, ops, optim
+from regdeep_native import multiscale, ops, plot
 
-from . import training
-from .study import Study, spread
+from . import features, training
+from .features import ALONE, ARCHITECTURES, NOISE, PENALTIES, SINGLE
+from .jobs import Data, Setting
+from .networks import SCALES
+from .paired import Gain
+from .study import TUNING_SEED, Study, column
 
-SCALES = (0, 1, 3, 7, 13)
-COMPARED = (0, 2, 4)  # the scales that figure 4.6 looks at alone, by their place in SCALES
-ARCHITECTURES = ("uniform", "input", "pooling")
-NOISE = (0.0, 0.05, 0.1, 0.2)
-THESIS = {
-    "single": "74.98 ± 0.29",
-    "uniform, shared": "75.45 ± 0.11",
-    "uniform, separate": "76.08 ± 0.43",
-    "input, shared": "76.20 ± 0.33",
-    "input, separate": "76.74 ± 0.21",
-    "pooling, shared": "76.01 ± 0.27",
-    "pooling, separate": "76.43 ± 0.09",
+_RULE = {"lr": 0.02, "lambda": 0.06}
+CNNS: dict[str, Setting] = {
+    "tiny": {"net": "2C-2C", "images": 20, "batch": 10, "epochs": 1, "rule": _RULE},
+    "small": {"net": "16C-16C", "images": 50_000, "batch": 64, "epochs": 4, "rule": _RULE},
+    "paper": {"net": "64C-64C", "images": 50_000, "batch": 128, "epochs": 100, "rule": _RULE},
 }
-SIZES: dict[str, dict[str, Any]] = {
-    "tiny": {"train": 60, "test": 20, "epochs": 1, "net": "2C-2C", "filters": [2], "C": [1]},
-    "small": {
-        "train": 2000,
-        "test": 3000,
-        "epochs": 15,
-        "net": "64C-64C",
-        "filters": [25, 50, 100],
-        "C": [0.1, 0.3, 1, 3],
-    },
-    "paper": {
-        "train": 50_000,
-        "test": 10_000,
-        "epochs": 100,
-        "net": "64C-64C",
-        "filters": [100, 200, 400],
-        "C": [0.01, 0.1, 1, 10],
-    },
-}
+FILTERS = {"tiny": [2], "small": [16, 48], "paper": [100, 25, 50, 200]}  # the first is tuned
+# Table 4.1's gains over a single scale, with shared and with separate weights.
+THESIS = {"uniform": ("+0.47", "+1.10"), "input": ("+1.22", "+1.76"), "pooling": ("+1.03", "+1.45")}
 
 
-class _Bench:
-    """The scale spaces of one run's images, and the SVMs on features of them."""
-
-    def __init__(self, study: Study, size: dict[str, Any], autocast: bool) -> None:
-        train, test = study.split(size["train"], 0)[0], study.test.take(slice(size["test"]))
-        self.labels, self.truth, self.C = train.labels, test.labels, size["C"]
-        self.train, self.test = (
-            ops.bilateral_scale_space(part.images.to(study.device) / 255, SCALES)
-            for part in (train, test)
-        )
-        self.outputs = functools.partial(training.outputs, autocast=autocast)
-
-    def features(
-        self, net: multiscale.MultiScaleFeatures, images: Tensor, at: Sequence[int]
-    ) -> Tensor:
-        branches = [self.outputs(functools.partial(net.branch, index=i), images[i]) for i in at]
-        return torch.cat(branches, dim=1)
-
-    def accuracies(
-        self,
-        net: multiscale.MultiScaleFeatures,
-        at: Sequence[int],
-        C: Sequence[float] | None = None,
-        noisy: Sequence[Tensor] = (),
-    ) -> tuple[list[float], Any]:
-        """The accuracy on the test images and on each of `noisy`, and the C that was chosen."""
-        svm = multiscale.fit_svm(self.features(net, self.train, at), self.labels, C or self.C)
-        scores = (svm(self.features(net, images, at)) for images in (self.test, *noisy))
-        return [100 - training.error(s, self.truth) for s in scores], svm.C
-
-    def alone(self, net: multiscale.MultiScaleFeatures, first: float, C: float) -> list[float]:
-        """Figure 4.6: one scale at a time, at the C that was chosen for scale 0."""
-        return [first, *(self.accuracies(net, [i], [C])[0][0] for i in COMPARED[1:])]
+def _kmeans(study: Study, filters: int) -> Setting:
+    return {"images": CNNS[study.size]["images"], "filters": filters}
 
 
-def supervised(study: Study, seed: int, size: dict[str, Any]) -> dict[str, Any]:
-    bench, every = _Bench(study, size, autocast=True), range(len(SCALES))
-    noise = torch.randn_like(bench.test[0])
-    noisy = [ops.bilateral_scale_space(bench.test[0] + s * noise, SCALES) for s in NOISE[1:]]
-
-    def trained(architecture: str, index: int) -> nn.Module:
-        extractor = training.network(study, size["net"])[0]
-        net = multiscale.MultiScaleFeatures(extractor, architecture, SCALES)
-        width = net.branch(bench.train[index, :1], index).numel()
-        head = nn.Linear(width, study.classes, device=study.device)
-        params = [*extractor.parameters(), *head.parameters()]
-        training.train(
-            lambda x: head(net.branch(x, index).flatten(1)),
-            optim.SGD(params, momentum=training.MOMENTUM, weight_decay=1e-3),
-            bench.train[index], bench.labels, training.falling(0.02, size["epochs"]), 50,
-        )  # fmt: skip
-        return extractor
-
-    first = trained("uniform", 0)
-    single, C = bench.accuracies(multiscale.MultiScaleFeatures(first, "uniform"), [0], noisy=noisy)
-    fused, alone = {"single": single}, {}
-    for architecture in ARCHITECTURES:
-        for weights in ("shared", "separate"):
-            name, shared = f"{architecture}, {weights}", weights == "shared"
-            net = multiscale.MultiScaleFeatures(first, architecture, SCALES, shared=shared)
-            for index in range(1, len(net.extractors)):
-                net.extractors[index] = trained(architecture, index)
-            fused[name] = bench.accuracies(net, every, noisy=noisy if shared else ())[0]
-            alone[name] = bench.alone(net, single[0], C)
-    return {"fused": fused, "alone": alone}
+def _gigabytes(source: Setting) -> float:
+    """The scale spaces, and the uniform architecture's features."""
+    width = 49 * source["filters"] if "filters" in source else 64 * int(source["net"].split("C")[0])
+    return 2 + 1.2 * source["images"] * len(SCALES) * 4 * (3072 + width) / 2**30
 
 
-def unsupervised(study: Study, seed: int, size: dict[str, Any], filters: int) -> dict[str, Any]:
-    bench = _Bench(study, size, autocast=False)
-
-    def fitted(images: Tensor) -> nn.Module:
-        layer = multiscale.KMeansFeatures(filters, images.shape[1]).to(study.device)
-        return layer.fit(images, min(400_000, 25 * len(images)))
-
-    first = fitted(bench.train[0])
-    (single,), C = bench.accuracies(multiscale.MultiScaleFeatures(first, "uniform"), [0])
-    fused, alone = {"single": single}, {}
-    for architecture in ARCHITECTURES:
-        net = multiscale.MultiScaleFeatures(first, architecture, SCALES)
-        fused[architecture] = bench.accuracies(net, range(len(SCALES)))[0][0]
-        if filters == min(100, size["filters"][-1]):
-            alone[f"{architecture}, shared"] = bench.alone(net, single, C)
-            net = multiscale.MultiScaleFeatures(first, architecture, SCALES, shared=False)
-            inputs = multiscale.MultiScaleFeatures(nn.Identity(), architecture, SCALES)
-            for i in COMPARED[1:]:
-                images = bench.train[i]
-                net.extractors[i] = fitted(
-                    inputs.branch(images, i) if architecture == "input" else images
-                )
-            alone[f"{architecture}, separate"] = bench.alone(net, single, C)
-    return {"fused": fused, "alone": alone}
+def _train(study: Study, source: Setting, seeds: Sequence[int], places: Sequence[int] = ()) -> None:
+    """The extractors, as jobs of their own, which run side by side and can stop at any epoch."""
+    if "filters" not in source:
+        branches = [("uniform", 0), *((a, i) for a in ARCHITECTURES for i in places)]
+        settings = [features.branch_setting(s, source, *b) for s in seeds for b in branches]
+        study.map(training.fit, settings)
 
 
-def _by_seed(runs: list[dict[str, Any]], key: str, length: int) -> dict[str, Any]:
-    """series[label][x][seed], of the labels that have `length` values."""
-    labels = [label for label, values in runs[0][key].items() if len(values) == length]
-    return {name: list(zip(*(run[key][name] for run in runs), strict=True)) for name in labels}
+def _penalties(study: Study, source: Setting) -> dict[str, float]:
+    _train(study, tuning := source | {"tuning": True}, [TUNING_SEED])
+    setting = {"seed": TUNING_SEED, "source": tuning}
+    (found,) = study.map(features.penalties, [setting], _gigabytes(source))
+    title = f"The SVM's C on {'K-means' if 'filters' in source else 'CNN'} features"
+    rows = [[name, *(f"{error:.2f}" for error in errors)] for name, errors in found.items()]
+    study.table(f"{title}: validation error, %", ["C", *PENALTIES], rows)
+    return {name: PENALTIES[errors.index(min(errors))] for name, errors in found.items()}
 
 
-def run(study: Study) -> None:
-    size, scales = SIZES[study.size], [SCALES[i] for i in COMPARED]
-    study.announce(size["train"], 0)
-    runs = study.map(supervised, [{"seed": seed, "size": size} for seed in study.seeds])
-    rows = [
-        [
-            name,
-            spread(r["fused"][name][0] for r in runs),
-            spread(r["fused"][name][0] - r["fused"]["single"][0] for r in runs),
-            thesis,
-        ]
-        for name, thesis in THESIS.items()
-    ]
-    study.table("Table 4.1: test accuracy, %", ["Architecture", "Ours", "Gain", "Thesis"], rows)
-    title = "Figure 4.6: test accuracy of one scale alone, %"
-    study.curves(
-        "figure-4.6-cnn", f"{title}, CNN", "Scale", scales, _by_seed(runs, "alone", len(scales))
-    )
-    noisy = _by_seed(runs, "fused", len(NOISE))
-    study.curves("figure-4.8", "Figure 4.8: test accuracy under noise, %", "Noise σ", NOISE, noisy)
+def _fused(
+    study: Study, source: Setting, C: dict[str, float], seeds: range, shared: bool = True
+) -> dict[str, list[Any]]:
+    """runs[architecture][noise][seed]"""
+    _train(study, source, seeds, () if shared else range(1, len(SCALES)))
+    settings = [{"seed": seed, "source": source, "C": C, "shared": shared} for seed in seeds]
+    return _by_name(study.map(features.fused, settings, _gigabytes(source)))
 
-    counts = [
-        study.map(unsupervised, [{"seed": s, "size": size, "filters": k} for s in study.seeds])
-        for k in size["filters"]
-    ]
-    alone = _by_seed(next(runs for runs in counts if runs[0]["alone"]), "alone", len(scales))
-    study.curves("figure-4.6-kmeans", f"{title}, K-means", "Scale", scales, alone)
-    series = {
-        name: [[r["fused"][name] for r in runs] for runs in counts]
-        for name in ("single", *ARCHITECTURES)
+
+def _by_name(runs: list[dict[str, Any]]) -> dict[str, list[Any]]:
+    return {name: list(zip(*column(runs, name), strict=True)) for name in runs[0]}
+
+
+def _series(xs: Sequence[float], runs: dict[str, list[Any]]) -> dict[str, Any]:
+    return {
+        name: {x: column(seeds, "error") for x, seeds in zip(xs, points, strict=True)}
+        for name, points in runs.items()
     }
-    study.curves(
-        "figure-4.7",
-        "Figure 4.7: test accuracy of K-means features, %",
-        "Filters",
-        size["filters"],
-        series,
-    )
+
+
+def shared(study: Study) -> None:
+    source = CNNS[study.size]
+    runs = _fused(study, source, _penalties(study, source), study.seeds(4))
+    for name in ARCHITECTURES:
+        text = f"CNN, shared weights: {name} beats a single scale (table 4.1)"
+        study.claim(text, runs[name][0], runs[SINGLE][0], THESIS[name][0])
+    for name, published in ("input", "+0.75"), ("pooling", "+0.56"):
+        text = f"CNN, shared weights: {name} beats uniform (table 4.1)"
+        study.claim(text, runs[name][0], runs["uniform"][0], published)
+    for name in ARCHITECTURES:
+        text = f"CNN, noise of σ = {NOISE[1]}: {name} beats a single scale (figure 4.8)"
+        study.claim(text, runs[name][2], runs[SINGLE][2])
+    title = "Figure 4.8: test error under noise, %"
+    study.curves("figure-4.8", title, "Noise σ", _series([0, *NOISE], runs))
+
+
+def kmeans(study: Study) -> None:
+    counts = FILTERS[study.size]
+    C = _penalties(study, _kmeans(study, counts[0]))
+    runs = {k: _fused(study, _kmeans(study, k), C, study.seeds(3, 5)) for k in sorted(counts)}
+    for count, found in runs.items():
+        for name in ARCHITECTURES:
+            text = f"K-means, {count} filters: {name} beats a single scale (figure 4.7)"
+            study.claim(text, found[name][0], found[SINGLE][0])
+        for name in ARCHITECTURES[1:]:
+            text = f"K-means, {count} filters: {name} beats uniform (figure 4.7)"
+            study.claim(text, found[name][0], found["uniform"][0])
+    series = _series(list(runs), {name: [r[name][0] for r in runs.values()] for name in C})
+    study.curves("figure-4.7", "Figure 4.7: test error of K-means features, %", "Filters", series)
+
+
+def separate(study: Study) -> None:
+    source, seeds = CNNS[study.size], study.seeds(3)
+    C = _penalties(study, source)
+    one, own = (_fused(study, source, C, seeds, shared) for shared in (True, False))
+    for name in ARCHITECTURES:
+        text = f"CNN, separate weights: {name} beats a single scale (table 4.1)"
+        study.claim(text, own[name][0], one[SINGLE][0], THESIS[name][1])
+        gain = float(THESIS[name][1]) - float(THESIS[name][0])
+        text = f"CNN, {name}: separate weights beat shared ones (table 4.1)"
+        study.claim(text, own[name][0], one[name][0], f"{gain:+.2f}")
+
+
+def reuse(study: Study) -> None:
+    """Whether the weights of scale 0 serve a coarse scale as well as its own."""
+    sources = {"K-means": _kmeans(study, FILTERS[study.size][0]), "CNN": CNNS[study.size]}
+    for kind, source in sources.items():
+        C, seeds = _penalties(study, source)[SINGLE], study.seeds(3, 5)
+        _train(study, source, seeds, ALONE)
+        settings = [{"seed": seed, "source": source, "C": C} for seed in seeds]
+        runs = _by_name(study.map(features.alone, settings, _gigabytes(source)))
+        for name in ARCHITECTURES:
+            text = f"{kind}, {name}: scale 0's weights match scale {SCALES[-1]}'s own (figure 4.6)"
+            first, own = (runs[f"{name}, {weights}"][-1] for weights in ("shared", "separate"))
+            study.claim(text, first, own, verdict=Gain.matches)
+        title = f"Figure 4.6: test error of one scale alone, {kind}, %"
+        series = _series([SCALES[i] for i in ALONE], runs)
+        study.curves(f"figure-4.6-{kind.lower()}", title, "Scale", series)
+
+
+def centroids(data: Data, images: int, count: int) -> list[Any]:
+    """Learned at scale 0, at scale 5, and at scale 5 from images of half the side."""
+    fine, coarse = ops.bilateral_scale_space(data.train.images[:images] / 255, (0, 5))
+    half = multiscale.MultiScaleFeatures(nn.Identity(), "input", 2, ratios=(1, 2)).branch(coarse, 1)
+    return [features.kmeans(x, count).centroids.tolist() for x in (fine, coarse, half)]
+
+
+def filters(study: Study) -> None:
+    setting = {"images": CNNS[study.size]["images"], "count": 4 if study.size == "tiny" else 100}
+    names = ("a-scale-0", "b-scale-5", "c-scale-5-sub-sampled")
+    for name, found in zip(names, *study.map(centroids, [setting]), strict=True):
+        study.figure(f"figure-4.5{name}", plot.filters(torch.tensor(found), columns=10))
+
+
+PARTS = (shared, kmeans, separate, reuse, filters)

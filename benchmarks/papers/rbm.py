@@ -1,5 +1,6 @@
-"""Figures 3.3 to 3.8 of the thesis: the Eigen-RBM beside the full RBM, on MNIST."""
+"""Chapter 3 of the thesis: the Eigen-RBM beside the full RBM, on a small MNIST."""
 
+import functools
 import itertools
 import statistics
 import time
@@ -11,164 +12,186 @@ from torch import Tensor, nn
 from examples.datasets import Split
 from regdeep_native import plot, rbm
 
-from .study import Study, spread
+from . import paired
+from .jobs import Data, Setting
+from .paired import Gain
+from .runner import together
+from .search import Cell, climb
+from .study import TUNING_SEED, Study, column, spread
 
-SIZES: dict[str, dict[str, Any]] = {
-    "tiny": {"each": [12, 4], "hidden": [10], "ranks": [5, 30], "epochs": 1, "tuning": 1},
-    "small": {
-        "each": [600, 100],
-        "hidden": [25, 50, 100, 500, 1000],
-        "ranks": [10, 20, 30, 50, 100],
-        "epochs": 30,
-        "tuning": 10,
-    },
-    "paper": {
-        "each": [600, 100],
-        "hidden": [25, 50, 100, 200, 300, 500, 750, 1000],
-        "ranks": list(range(10, 101, 10)),
-        "epochs": 100,
-        "tuning": 50,
-    },
+SIZES: dict[str, Setting] = {
+    "tiny": {"each": 5, "epochs": 1, "passes": 1},
+    "small": {"each": 600, "epochs": 30, "passes": 10},
+    "paper": {"each": 600, "epochs": 100, "passes": 50},
 }
-RANK, RATES = 30, (0.02, 0.05, 0.15)
-NAMES = {0: "RBM", RANK: f"Eigen-RBM, ρ = {RANK}"}
+HIDDEN = {"tiny": [10], "small": [25, 100, 1000], "paper": [25, 50, 100, 200, 300, 500, 750, 1000]}
+RANKS = {"tiny": [5, 30], "small": [10, 20, 30, 50, 100], "paper": list(range(10, 101, 10))}
+RANK = 30
+RATES = [0.00625, 0.0125, 0.025, 0.05, 0.1, 0.2, 0.4, 0.8]  # of contrastive divergence
+TUNING_RATES = [0.0003, 0.001, 0.003, 0.01, 0.03, 0.1]  # of Adam
+NAMES = {0: "RBM", RANK: "Eigen-RBM"}
+# The arms: a rank, and how it is fine-tuned.
+ARMS = {
+    "RBM": (0, ""),
+    "Eigen-RBM": (RANK, ""),
+    "RBM, fine-tuned": (0, "free"),
+    "Eigen-RBM, fine-tuned": (RANK, "subspace"),
+    "Eigen-RBM, freed and fine-tuned": (RANK, "free"),
+}
 
 
-def _small(study: Study, each: list[int], seed: int) -> list[tuple[Tensor, Tensor]]:
-    """A random training, validation and test part, each with so many images of every class."""
-
-    def part(split: Split, first: int, count: int) -> tuple[Tensor, Tensor]:
-        split = split.shuffled(seed)
-        rows = [
-            (split.labels == c).nonzero()[first : first + count, 0] for c in range(study.classes)
-        ]
-        images, labels = split.take(torch.cat(rows))
-        return images.flatten(1).to(study.device) / 255, labels.to(study.device)
-
-    train, held = each
-    return [part(study.train, 0, train), part(study.train, train, held), part(study.test, 0, held)]
-
-
-def _trained(x: Tensor, hidden: int, rank: int, epochs: int, lr: float, center: bool) -> Any:
+def _trained(x: Tensor, hidden: int, rank: int, epochs: int, lr: float) -> Any:
     model: Any = rbm.RBM(x.shape[1], hidden, device=x.device)
     if rank:
         model = rbm.EigenRBM(rbm.eigen_filters(x, min(rank, len(x))), hidden)
-    return model.init_bias(x).fit(x, epochs, 100, lr, momentum=0.5, center=center, progress=False)
+    return model.init_bias(x).fit(x, epochs, 100, lr, momentum=0.5, progress=False)
+
+
+def _fine_tuned(model: Any, data: Split, free: bool, passes: int, lr: float) -> nn.Module:
+    network = rbm.DBN(model).to_sequential(int(data.labels.max()) + 1, free=free)
+    optimizer = torch.optim.Adam(network.parameters(), lr, fused=True)
+    for number in range(passes):
+        optimizer.param_groups[0]["lr"] = lr * (1 - number / passes)
+        for index in torch.randperm(len(data.labels)).to(data.labels.device).split(100):
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(network(data.images[index]), data.labels[index]).backward()
+            optimizer.step()
+    return network[:-1]
 
 
 def fit(
-    study: Study, seed: int, size: dict[str, Any], hidden: int, rank: int, lr: float
+    data: Data, seed: int, size: Setting, hidden: int, rank: int, lr: float, tuned: dict[str, float]
 ) -> dict[str, Any]:
-    (x, labels), *held = _small(study, size["each"], seed)
-    model = _trained(x, hidden, rank, size["epochs"], lr, True)
+    """The nearest neighbour's score before fine-tuning, and after it with each rate of `tuned`."""
+    pool, held = data.split(len(data.train.labels), seed, seed == TUNING_SEED)
+    rows = [(pool.labels == c).nonzero()[: size["each"], 0] for c in range(data.classes)]
+    train = pool.take(torch.cat(rows))
+    train, unseen = Split(train.images.flatten(1) / 255, train.labels), held.images.flatten(1) / 255
 
     @torch.no_grad()
-    def errors(features: nn.Module) -> list[float]:
-        known = features(x)
-        return [100 * rbm.nearest_neighbor_error(known, labels, features(v), y) for v, y in held]
+    def score(features: nn.Module) -> paired.Score:
+        known = features(train.images)
+        nearest = [torch.cdist(part, known).argmin(1) for part in features(unseen).split(500)]
+        return paired.score(train.labels[torch.cat(nearest)] != held.labels)
 
-    network = rbm.DBN(model).to_sequential(study.classes)
-    optimizer = torch.optim.Adam(network.parameters(), 2e-3)
-    for _ in range(size["tuning"]):
-        for index in torch.randperm(len(x)).split(100):
-            optimizer.zero_grad()
-            nn.functional.cross_entropy(network(x[index]), labels[index]).backward()
-            optimizer.step()
-    result = {"unsupervised": errors(model), "fine-tuned": errors(network[:-1])}
     began = time.process_time()
-    model.fit(x, 10, progress=False)
-    return {**result, "seconds": time.process_time() - began}
+    model = _trained(train.images, hidden, rank, size["epochs"], lr)
+    result = {"seconds": 10 * (time.process_time() - began) / size["epochs"], "": score(model)}
+    for how, rate in tuned.items():
+        torch.manual_seed(seed)
+        result[how] = score(_fine_tuned(model, train, how == "free", size["passes"], rate))
+    return result | {"activity": (model(train.images) > 0.5).float().mean(0).tolist()}
 
 
-def run(study: Study) -> None:
-    size, stages = SIZES[study.size], ("unsupervised", "fine-tuned")
-    middle = size["hidden"][len(size["hidden"]) // 2]
+def _tuned(study: Study, hidden: int, rank: int) -> Setting:
+    """The rate of each model and size, and then that of each way to fine-tune it."""
+    common = {"size": SIZES[study.size], "hidden": hidden, "rank": rank}
 
-    def results(keys: list[tuple[int, int, float]], seeds: range) -> dict[Any, list[Any]]:
-        settings = [
-            {"seed": seed, "size": size, "hidden": hidden, "rank": rank, "lr": lr}
-            for (hidden, rank, lr), seed in itertools.product(keys, seeds)
-        ]
-        found = iter(study.map(fit, settings))
-        return {key[:2]: [next(found) for _ in seeds] for key in keys}
+    def best(how: str, rates: list[float], start: float, lr: float = 0) -> float:
+        def errors(cells: list[Cell]) -> list[float]:
+            tried: list[Setting] = [
+                {"lr": lr, "tuned": {how: c["lr"]}} if how else c | {"tuned": {}} for c in cells
+            ]
+            runs = study.map(fit, [common | {"seed": TUNING_SEED} | s for s in tried])
+            return [run[how]["error"] for run in runs]
 
-    tried = {lr: results([(middle, rank, lr) for rank in NAMES], range(1)) for lr in RATES}
-    rates = {
-        rank: min(RATES, key=lambda lr: tried[lr][middle, rank][0]["unsupervised"][0])
-        for rank in NAMES
-    }
-    study.say(f"Learning rates chosen on validation data: {list(rates.values())}.")
+        found = climb({"lr": [start] if study.size == "tiny" else rates}, [{"lr": start}], errors)
+        if found.edges:
+            study.chosen(f"{NAMES[rank]}, {hidden} units {how}", found)
+        return found.best["lr"]
 
-    runs = results([(middle, rank, rates[RANK]) for rank in size["ranks"]], study.seeds)
-    count = size["each"][1] * study.classes
+    lr, ways = best("", RATES, 0.05), [how for r, how in ARMS.values() if how and r == rank]
+    return common | {"lr": lr, "tuned": {how: best(how, TUNING_RATES, 0.01, lr) for how in ways}}
+
+
+def eigen(study: Study) -> None:
+    keys = itertools.product(HIDDEN[study.size], NAMES)
+    arms = together({key: functools.partial(_tuned, study, *key) for key in keys})
+    rows = [[h, NAMES[rank], arm["lr"], arm["tuned"]] for (h, rank), arm in arms.items()]
+    study.table("Learning rates", ["Hidden units", "Model", "Unsupervised", "Fine-tuning"], rows)
+    runs = study.paired(fit, arms, study.seeds(10))
     scores = {
-        stage: [
-            [rbm.aic(r, run[stage][0] / 100, count) for run in runs[middle, r]]
-            for r in size["ranks"]
-        ]
-        for stage in stages
+        name: {hidden: column(runs[hidden, rank], how) for hidden in HIDDEN[study.size]}
+        for name, (rank, how) in ARMS.items()
     }
-    title = f"Figure 3.4: AIC on validation data, {middle} hidden units"
-    study.curves("figure-3.4", title, "ρ", size["ranks"], scores)
-    for stage, points in scores.items():
-        best = min(zip(map(statistics.fmean, points), size["ranks"], strict=True))[1]
-        study.say(f"AIC chooses ρ = {best} for {stage} features.")
-
-    runs = results([(h, r, rates[r]) for h in size["hidden"] for r in NAMES], study.seeds)
-
-    def by_hidden(rank: int, value: Any) -> list[list[float]]:
-        return [[value(run) for run in runs[hidden, rank]] for hidden in size["hidden"]]
-
-    errors = {
-        f"{name}, {stage}": by_hidden(rank, lambda run, stage=stage: run[stage][1])
-        for stage in stages
-        for rank, name in NAMES.items()
-    }
-    study.curves(
-        "figure-3.5a", "Figure 3.5a: 1-NN test error, %", "Hidden units", size["hidden"], errors
-    )
+    for name, (rank, how) in ARMS.items():
+        for hidden in HIDDEN[study.size] if rank else ():
+            full = scores["RBM, fine-tuned" if how else "RBM"][hidden]
+            text = f"{name}, matches the RBM with {hidden} units (figure 3.5a)"
+            study.claim(text, scores[name][hidden], full, verdict=Gain.matches)
+    series = {n: {h: column(s, "error") for h, s in found.items()} for n, found in scores.items()}
+    study.curves("figure-3.5a", "Figure 3.5a: 1-NN test error, %", "Hidden units", series)
     rows = [
-        [name, *(spread(values, 2) for values in by_hidden(rank, lambda run: run["seconds"]))]
+        [name, *(spread(column(runs[h, rank], "seconds"), 2) for h in HIDDEN[study.size])]
         for rank, name in NAMES.items()
     ]
     title = "Figure 3.5b: processor seconds for 10 epochs"
-    study.table(title, ["Hidden units", *size["hidden"]], rows)
-    _activity(study, size, rates)
+    study.table(title, ["Hidden units", *HIDDEN[study.size]], rows)
+
+    hidden = HIDDEN[study.size][-1]
+    shares = {n: torch.tensor(column(runs[hidden, r], "activity")) for r, n in NAMES.items()}
+    dense, ours = (100 * (share < 0.1).double().mean(1) for share in shares.values())
+    gain = paired.interval((ours - dense).numpy())
+    text = f"More of {hidden} Eigen-RBM units are on for under a tenth of the images (figure 3.6)"
+    study.finding(text, gain, gain.beats(), f"{ours.mean():.1f} against {dense.mean():.1f}")
+    rows_on = {n: (torch.arange(0.005, 1, 0.01)[:, None] < s[0]).float() for n, s in shares.items()}
+    study.figure("figure-3.6", plot.activity_histogram(rows_on))
 
 
-def _activity(study: Study, size: dict[str, Any], rates: dict[int, float]) -> None:
-    """Without centring, which the thesis does not use and which keeps half of the units on."""
-    torch.manual_seed(0)
-    (x, _), hidden = _small(study, size["each"], 0)[0], size["hidden"][-1]
-    features = {
-        name: _trained(x, hidden, r, size["epochs"], rates[r], False)(x).detach()
-        for r, name in NAMES.items()
+def _middle(study: Study) -> int:
+    return HIDDEN[study.size][len(HIDDEN[study.size]) // 2]
+
+
+def rank(study: Study) -> None:
+    """The thesis's AIC, for its 1,000 test images."""
+    arm = _tuned(study, _middle(study), RANK)
+    arm |= {"tuned": {"subspace": arm["tuned"]["subspace"]}}
+    runs = study.paired(fit, {r: arm | {"rank": r} for r in RANKS[study.size]}, study.seeds(5))
+    series = {
+        name: {
+            r: [rbm.aic(r, score["error"] / 100, 1000) for score in column(found, how)]
+            for r, found in runs.items()
+        }
+        for name, how in (("unsupervised", ""), ("fine-tuned", "subspace"))
     }
-    shares = {name: (values > 0.5).float().mean(0) for name, values in features.items()}
-    study.table(
-        f"Figure 3.6: activity of {hidden} hidden units, %",
-        ["Model", "Mean", "Units that are on for under a tenth of the images"],
-        [
-            [n, f"{100 * s.mean():.1f}", f"{100 * (s < 0.1).float().mean():.1f}"]
-            for n, s in shares.items()
-        ],
-    )
-    study.figure("figure-3.6", plot.activity_histogram(features))
+    study.curves("figure-3.4", f"Figure 3.4: AIC with {_middle(study)} hidden units", "ρ", series)
+    for name, points in series.items():
+        best = min(points, key=lambda r: statistics.fmean(points[r]))
+        study.say(f"AIC chooses ρ = {best} for {name} features.")
 
-    shape, times, rows = study.train.images.shape[1:], [1, 10, 50, 100, 500], []
-    for rank, name in NAMES.items():
-        chains, active = [], []
-        for digit in range(study.classes):
-            images = study.train.images[study.train.labels == digit].flatten(1) / 255
-            model = _trained(images.to(study.device), 50, rank, size["epochs"], rates[rank], False)
-            if digit == min(2, study.classes - 1):
-                study.figure(f"figure-3.3-{rank}", plot.filters(model.weight, shape, columns=10))
-            states = [model.sample(100, times[0])]
-            for before, after in itertools.pairwise(times):
-                states.append(model.gibbs(states[-1], after - before))
-            chains.append(torch.cat([model.gibbs(state[:1], mean=True) for state in states]))
-            active.append(f"{100 * float((model(states[-1]) > 0.5).float().mean()):.0f}")
-        study.figure(f"figure-3.8-{rank}", plot.chain_samples(torch.stack(chains, 1), times, shape))
-        rows.append([name, *active])
+
+def generate(data: Data, rank: int, epochs: int, lr: float, times: list[int]) -> dict[str, Any]:
+    """A model of 50 hidden units for each class: its chains, and the filters for the digit 2."""
+    result: dict[str, Any] = {"chains": [], "active": []}
+    for digit in range(data.classes):
+        model = _trained(
+            data.train.images[data.train.labels == digit].flatten(1) / 255, 50, rank, epochs, lr
+        )
+        if digit <= 2:
+            result["filters"] = model.weight.tolist()
+        states = [model.sample(10 if epochs == 1 else 1000, times[0])]
+        for before, after in itertools.pairwise(times):
+            states.append(model.gibbs(states[-1], after - before))
+        result["chains"].append([model.gibbs(s[:1], mean=True)[0].tolist() for s in states])
+        result["active"].append(100 * float((model(states[-1]) > 0.5).float().mean()))
+    return result
+
+
+def pictures(study: Study) -> None:
+    images = study.data.train.images
+    bank = rbm.eigen_filters(images.flatten(1) / 255, RANK)
+    study.figure("figure-3.2", plot.filters(bank, shape := images.shape[1:], columns=10))
+    times = [1, 2] if study.size == "tiny" else [1, 10, 50, 100, 500]
+    common = {"epochs": SIZES[study.size]["epochs"], "times": times}
+    settings = [common | {"rank": r, "lr": _tuned(study, _middle(study), r)["lr"]} for r in NAMES]
+    rows = []
+    for (r, name), found in zip(NAMES.items(), study.map(generate, settings), strict=True):
+        filters, chains = torch.tensor(found["filters"]), torch.tensor(found["chains"])
+        study.figure(f"figure-3.3-{r}", plot.filters(filters, shape, columns=10))
+        study.figure(f"figure-3.8-{r}", plot.chain_samples(chains.transpose(0, 1), times, shape))
+        rows.append([name, *(f"{share:.0f}" for share in found["active"])])
     title = "Figure 3.7: hidden units that are on for generated samples, %"
-    study.table(title, ["Class", *range(study.classes)], rows)
+    study.table(title, ["Class", *range(study.data.classes)], rows)
+
+
+PARTS = (eigen, rank, pictures)

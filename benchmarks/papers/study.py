@@ -1,127 +1,151 @@
-"""Runs an experiment's jobs, keeps their results, and writes its report."""
+"""A study's sizes and seeds, and its report."""
 
-import argparse
-import hashlib
 import json
-import multiprocessing
 import statistics
-import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
 from matplotlib import pyplot as plt
 from matplotlib.figure import Figure
 from tqdm.auto import tqdm
 
-from examples.datasets import DataError, Split
+from . import charts, paired
+from .jobs import Data, Job, Setting
+from .paired import Gain, Score
+from .runner import Task, Wanted
+from .search import Search
 
-Job = Callable[..., Any]
+TUNING_SEED = 100  # no run that is scored on test images has it
+
+
+@dataclass
+class _Section:
+    """What one part has reported."""
+
+    claims: list[list[object]] = field(default_factory=list)
+    lines: list[str] = field(default_factory=list)
 
 
 class Study:
-    def __init__(self, train: Split, test: Split, args: argparse.Namespace) -> None:
-        self.train, self.test = train, test
-        self.size, self.seeds = args.size, range(args.seeds)
-        self.device, self.jobs, self.threads = torch.device(args.device), args.jobs, args.threads
-        self.folder: Path = args.out / f"{args.study}-{args.size}"
+    def __init__(self, name: str, size: str, seeds: int | None, data: Data, out: Path) -> None:
+        self.size, self.data, self._seeds = size, data, seeds
+        self.folder = out / f"{name}-{size}"
+        self.folder.mkdir(parents=True, exist_ok=True)
         self.report = self.folder / "report.md"
-        self.classes = int(train.labels.max()) + 1
-        self._results = args.out / "results"
-        self._data = [len(train.labels), int(train.images.sum(dtype=torch.int64)), len(test.labels)]
-        self._lines: list[str] = []
-        self._seconds = 0.0
-        for folder in (self.folder, self._results):
-            folder.mkdir(parents=True, exist_ok=True)
+        self._sections: dict[str, _Section] = {}
+        self._seconds: dict[Path, float] = {}  # of processor time, for each result that was used
 
-    def split(self, count: int, validation: int) -> tuple[Split, Split]:
-        """Up to `count` training images, and up to a fifth of the training set for validation."""
-        total = len(self.train.labels)
-        if total < 5 * self.classes:
-            raise DataError(f"{total} training images are too few for {self.classes} classes.")
-        end = total - min(validation, total // 5)
-        return self.train.take(slice(min(count, end))), self.train.take(slice(end, total))
-
-    def announce(self, count: int, validation: int) -> None:
-        train, held = (len(part.labels) for part in self.split(count, validation))
-        self.say(f"The runs use {train:,} training and {held:,} validation images.")
-
-    def map(self, job: Job, settings: Iterable[dict[str, Any]]) -> list[Any]:
-        """job(study, **setting) for each setting, from an earlier run's file where there is one."""
-        paths = [(self._path(job, setting), setting) for setting in settings]
-        tasks = [(self, job, *task) for task in dict(paths).items() if not task[0].exists()]
-        bar: dict[str, Any] = {"total": len(tasks), "desc": job.__name__, "disable": not tasks}
-        if self.jobs == 1:
-            list(tqdm(map(_run, tasks), **bar))
+    def run(self, part: Callable[["Study"], None]) -> None:
+        """The part's section of the report is written anew, as far as it gets."""
+        self._section = self._sections[part.__name__] = _Section()
+        try:
+            part(self)
+        except Wanted:
+            self.say(f"**The part `{part.__name__}` is unfinished.** The same command goes on.")
+            raise
         else:
-            with ProcessPoolExecutor(self.jobs, multiprocessing.get_context("spawn")) as pool:
-                list(tqdm(pool.map(_run, tasks), **bar))
-        records = [json.loads(path.read_text()) for path, _ in paths]
-        self._seconds += sum(record["seconds"] for record in records)
-        return [record["result"] for record in records]
+            for text, _, gain, *_, verdict in self._section.claims:
+                tqdm.write(f"{text}: {gain}, {verdict}")
+        finally:
+            self._write()
 
-    def _path(self, job: Job, setting: dict[str, Any]) -> Path:
-        key = json.dumps([job.__module__, self._data, self.device.type, setting], sort_keys=True)
-        return (
-            self._results / f"{job.__name__}-{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
-        )
+    def seeds(self, small: int, paper: int = 10) -> range:
+        return range(self._seeds or {"tiny": 2, "small": small, "paper": paper}[self.size])
+
+    def map(self, job: Job, settings: Iterable[Setting], gigabytes: float = 3) -> list[Any]:
+        """The job's result for each setting. `gigabytes` is the memory that one run needs."""
+        tasks = [Task(job, s, self.data.path(job, s, ".json"), gigabytes) for s in settings]
+        if missing := [task for task in tasks if not task.path.exists()]:
+            raise Wanted(missing)
+        records = {task.path: json.loads(task.path.read_text()) for task in tasks}
+        self._seconds |= {path: record["seconds"] for path, record in records.items()}
+        return [records[task.path]["result"] for task in tasks]
+
+    def paired(
+        self, job: Job, arms: Mapping[Any, Setting], seeds: Sequence[int], gigabytes: float = 3
+    ) -> dict[Any, list[Any]]:
+        """Each arm's results, by seed. They run seed by seed, so that whole pairs come first."""
+        settings = [arm | {"seed": seed} for seed in seeds for arm in arms.values()]
+        results = self.map(job, settings, gigabytes)
+        return {name: results[place :: len(arms)] for place, name in enumerate(arms)}
+
+    def claim(
+        self,
+        text: str,
+        method: Sequence[Score],
+        baseline: Sequence[Score],
+        published: str = "",
+        verdict: Callable[[Gain], str] = Gain.beats,
+    ) -> None:
+        """That `method` beats or matches `baseline`. `published` is the paper's gain."""
+        gain = paired.gain(method, baseline)
+        both = " against ".join(f"{mean_error(r[: gain.pairs]):.2f}" for r in (method, baseline))
+        self.finding(text, gain, verdict(gain), both, published)
+
+    def finding(
+        self, text: str, gain: Gain, verdict: str, both: str = "", published: str = ""
+    ) -> None:
+        self._section.claims.append([text, both, gain, gain.pairs, published, verdict])
 
     def say(self, text: str) -> None:
-        print(text, end="\n\n", flush=True)
-        self._lines.append(text)
-        footer = f"The runs took {self._seconds * self.threads / 60:.0f} core-minutes.\n"
-        self.report.write_text("\n\n".join([*self._lines, footer]), encoding="utf-8")
+        self._section.lines.append(text)
 
     def table(self, title: str, header: Sequence[object], rows: Iterable[Sequence[object]]) -> None:
-        lines = ["| " + " | ".join(map(str, row)) + " |" for row in (header, *rows)]
-        lines.insert(1, "|---" + "|--:" * (len(header) - 1) + "|")
-        self.say(f"## {title}\n\n" + "\n".join(lines))
+        self.say(_table(title, header, rows))
+
+    def chosen(self, title: str, search: Search) -> None:
+        rows = [
+            [*cell.values(), f"{error:.2f}" + ", chosen" * (cell == search.best)]
+            for cell, error in search.tried
+        ]
+        self.table(title, [*search.best, "Validation error, %"], rows)
+        if search.edges:
+            self.say(f"{title}: the choice is at the end of the range of {search.edges}.")
 
     def figure(self, name: str, figure: Figure) -> None:
         figure.savefig(self.folder / f"{name}.png", dpi=110)
         plt.close(figure)
         self.say(f"![{name}]({name}.png)")
 
-    def curves(
-        self,
-        name: str,
-        title: str,
-        xlabel: str,
-        xs: Sequence[float],
-        series: Mapping[str, Sequence[Sequence[float]]],
-    ) -> None:
-        """A table and a chart of series[label][x][seed]."""
-        rows = [[label, *map(spread, points)] for label, points in series.items()]
+    def curves(self, name: str, title: str, xlabel: str, series: charts.Series) -> None:
+        """A table and a chart."""
+        xs = sorted({x for points in series.values() for x in points})
+        rows = [
+            [label, *(spread(points[x]) if x in points else "" for x in xs)]
+            for label, points in series.items()
+        ]
         self.table(title, [xlabel, *xs], rows)
-        figure, axes = plt.subplots(figsize=(6.4, 3.6), layout="constrained")
-        for label, points in series.items():
-            means, errors = zip(*map(_mean_and_deviation, points), strict=True)
-            axes.errorbar(xs, means, errors, label=label, marker="o", capsize=3)
-        axes.set(xlabel=xlabel)
-        axes.set_title(title, fontsize=10)
-        axes.legend(fontsize=8)
-        self.figure(name, figure)
+        self.figure(name, charts.lines(title, xlabel, series))
+
+    def _write(self) -> None:
+        header = ["Claim", "Errors, %", "Gain [95% interval]", "Pairs", "Published", "Verdict"]
+        claims = [claim for section in self._sections.values() for claim in section.claims]
+        lines = [_table("Verdicts", header, claims)] if claims else []
+        # Several parts may report the same tuning.
+        lines += dict.fromkeys(
+            line for section in self._sections.values() for line in section.lines
+        )
+        lines.append(f"The runs took {sum(self._seconds.values()) / 60:.0f} core-minutes.\n")
+        self.report.write_text("\n\n".join(lines), encoding="utf-8")
 
 
-def _run(task: tuple[Study, Job, Path, dict[str, Any]]) -> None:
-    study, job, path, setting = task
-    torch.set_num_threads(study.threads)
-    torch.manual_seed(setting.get("seed", 0))
-    began = time.process_time()
-    result = job(study, **setting)
-    seconds = (time.process_time() - began) / study.threads
-    partial = path.with_suffix(".partial")
-    partial.write_text(json.dumps({"setting": setting, "seconds": seconds, "result": result}))
-    partial.replace(path)
-
-
-def _mean_and_deviation(values: Sequence[float]) -> tuple[float, float]:
-    return statistics.fmean(values), statistics.stdev(values) if len(values) > 1 else 0.0
+def _table(title: str, header: Sequence[object], rows: Iterable[Sequence[object]]) -> str:
+    lines = ["| " + " | ".join(map(str, row)) + " |" for row in (header, *rows)]
+    lines.insert(1, "|---" + "|--:" * (len(header) - 1) + "|")
+    return f"## {title}\n\n" + "\n".join(lines)
 
 
 def spread(values: Iterable[float], digits: int = 1) -> str:
     """The mean, ± the standard deviation if there are several seeds."""
-    mean, deviation = _mean_and_deviation(seeds := list(values))
-    return f"{mean:.{digits}f}" + f" ± {deviation:.{digits}f}" * (len(seeds) > 1)
+    mean = f"{statistics.fmean(seeds := list(values)):.{digits}f}"
+    return f"{mean} ± {statistics.stdev(seeds):.{digits}f}" if len(seeds) > 1 else mean
+
+
+def mean_error(runs: Iterable[Score]) -> float:
+    return statistics.fmean(run["error"] for run in runs)
+
+
+def column(runs: Iterable[Mapping[str, Any]], key: str = "score") -> list[Any]:
+    return [run[key] for run in runs]

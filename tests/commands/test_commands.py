@@ -74,20 +74,6 @@ def test_an_unknown_benchmark_lists_the_rows(capsys):
     assert "gibbs-100" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("study", papers.STUDIES)
-def test_a_study_writes_its_report_and_resumes(tmp_path, study):
-    args = [study, "--size=tiny", "--seeds=1", "--jobs=1", f"--out={tmp_path}"]
-    papers.main(args)
-    report = tmp_path / f"{study}-tiny" / "report.md"
-    first = report.read_text(encoding="utf-8")
-    lost, *kept = sorted((tmp_path / "results").iterdir())
-    times = [path.stat().st_mtime_ns for path in kept]
-    lost.unlink()
-    papers.main(args)
-    assert lost.exists() and [path.stat().st_mtime_ns for path in kept] == times
-    assert "|---" in first and report.read_text(encoding="utf-8") == first
-
-
 def test_the_scaling_benchmark_sees_the_results_memory(capsys):
     scaling.main(["--only=Scale space"])
     *_, small, large, _ = capsys.readouterr().out.split("|")

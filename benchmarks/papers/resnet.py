@@ -1,0 +1,73 @@
+"""Beyond the thesis: its methods on a residual network with BatchNorm and augmentation."""
+
+from . import charts, decay, training
+from .jobs import Setting
+from .stagewise import SIDES
+from .study import Study, column, spread
+
+SIZES: dict[str, Setting] = {
+    "tiny": {"net": {"width": 2, "blocks": 1, "stride": 2}, "images": 20, "batch": 10, "epochs": 2},
+    "small": {
+        "net": {"width": 16, "blocks": 1, "stride": 2},
+        "images": 16_000,
+        "batch": 64,
+        "epochs": 16,
+    },
+    "paper": {
+        "net": {"width": 16, "blocks": 3, "stride": 1},
+        "images": 50_000,
+        "batch": 128,
+        "epochs": 100,
+    },
+}
+RATES = [0.0125, 0.025, 0.05, 0.1, 0.2, 0.4, 0.8]
+LAMBDAS = [0.000125, 0.00025, 0.0005, 0.001, 0.002, 0.004, 0.008, 0.016]
+BETAS = [0.1, 0.3, 0.5, 0.7, 0.85, 0.92, 0.96, 0.98, 0.99]
+FREQUENCIES = [0.25, 1, 4, 16]
+
+
+def _common(study: Study) -> Setting:
+    """Either decay is on every convolution and on the classifier, and neither on the norms."""
+    return SIZES[study.size] | {"augment": True, "layers": ["features", "classifier"]}
+
+
+def _plain(study: Study) -> Setting:
+    axes = {"lambda": LAMBDAS, "lr": RATES}
+    found = decay.tune(study, _common(study), axes, [{"lambda": 0.002, "lr": 0.1}])
+    study.chosen("Tuning plain decay", found)
+    return _common(study) | {"rule": found.best}
+
+
+def _errors(study: Study, title: str, runs: dict[str, list[Setting]]) -> None:
+    rows = [
+        [name, spread(r["score"]["error"] for r in found), spread(column(found, "train"))]
+        for name, found in runs.items()
+    ]
+    study.table(f"{title}: error, %", ["Training", "Test", "Training"], rows)
+
+
+def residual_decay(study: Study) -> None:
+    plain = _plain(study)
+    start = {"beta": 0.7, "frequency": 1, "lr": plain["rule"]["lr"]}
+    axes = {"beta": BETAS, "frequency": FREQUENCIES, "lr": RATES}
+    found = decay.tune(study, _common(study), axes, [start])
+    study.chosen("Tuning periodic decay", found)
+    arms = {"plain": plain, "periodic": plain | {"rule": found.best}}
+    runs = study.paired(training.fit, arms, study.seeds(5))
+    text = "Periodic decay beats tuned plain decay"
+    study.claim(text, column(runs["periodic"]), column(runs["plain"]))
+    _errors(study, "Decay", runs)
+    study.figure("decay", charts.training_curves(runs))
+
+
+def residual_stages(study: Study) -> None:
+    single = _plain(study)
+    pixels = sum((side / 32) ** 2 for side in SIDES)
+    staged = single | {"sides": SIDES, "epochs": round(single["epochs"] / pixels)}
+    runs = study.paired(training.fit, {"one stage": single, "five": staged}, study.seeds(5))
+    text = "Five stages beat one, with as many pixels"
+    study.claim(text, column(runs["five"]), column(runs["one stage"]))
+    _errors(study, "Stages", runs)
+
+
+PARTS = (residual_decay, residual_stages)

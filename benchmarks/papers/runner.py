@@ -1,0 +1,140 @@
+"""Runs the jobs that the studies' parts ask for, side by side and the most telling first.
+
+A part is a plain function. Where it needs results that are not there, it ends with `Wanted`, and is
+called again from its start once they are. So a stopped command resumes in the same way.
+"""
+
+import json
+import multiprocessing
+import os
+import signal
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent import futures
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from tqdm.auto import tqdm
+
+from .jobs import Data, Job, Setting, write
+
+
+class Task(NamedTuple):
+    job: Job
+    setting: Setting
+    path: Path  # of its result
+    gigabytes: float  # of memory that it needs
+
+
+class Wanted(Exception):
+    def __init__(self, tasks: Sequence[Task]) -> None:
+        self.tasks = tasks
+
+
+def together(calls: Mapping[Any, Callable[[], Any]]) -> dict[Any, Any]:
+    """Each call's result. Their jobs do not wait for one another."""
+    results, tasks = {}, list[Task]()
+    for name, call in calls.items():
+        try:
+            results[name] = call()
+        except Wanted as wanted:
+            tasks += wanted.tasks
+    if tasks:
+        raise Wanted(tasks)
+    return results
+
+
+def memory(device: torch.device) -> float:
+    """All that the device has, in GB."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory / 2**30
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30
+
+
+class Runner:
+    """With several workers, or a deadline, jobs run in processes that each hold the data."""
+
+    def __init__(
+        self, data: Data, device: torch.device, workers: int, threads: int, deadline: float | None
+    ) -> None:
+        self._workers, self._deadline, self._pool = workers, deadline, None
+        self._running: dict[futures.Future[None], Task] = {}
+        if workers == 1 and deadline is None:
+            _hold(data, device, threads)
+            return
+        self._memory = memory(device) - workers  # each holds a gigabyte of data and libraries
+        # Otherwise glibc returns each step's activations to the system, and takes them anew.
+        for name in ("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"):
+            os.environ.setdefault(name, str(2**28))
+        context = multiprocessing.get_context("spawn")
+        self._pool = futures.ProcessPoolExecutor(workers, context, _start, (data, device, threads))
+
+    def run(self, parts: Iterable[Callable[[], None]]) -> bool:
+        """Whether all of them finished in time."""
+        waiting: dict[Callable[[], None], Sequence[Task]] = dict.fromkeys(parts, ())
+        with tqdm(desc="Finished", unit=" runs") as bar:
+            while True:
+                for part, tasks in list(waiting.items()):
+                    if all(task.path.exists() for task in tasks):
+                        try:
+                            part()
+                            del waiting[part]
+                        except Wanted as wanted:
+                            waiting[part] = wanted.tasks
+                if not waiting or self._left() == 0:
+                    return not waiting
+                bar.update(self._advance([task for tasks in waiting.values() for task in tasks]))
+
+    def close(self) -> None:
+        """Stops the jobs that are running. A network's goes on from its checkpoint next time."""
+        if self._pool is not None:
+            for worker in multiprocessing.active_children():
+                worker.terminate()
+            self._pool.shutdown(cancel_futures=True)
+
+    def _left(self) -> float | None:
+        return None if self._deadline is None else max(0, self._deadline - time.monotonic())
+
+    def _advance(self, tasks: list[Task]) -> int:
+        """Starts the first `tasks` that have room, and waits for a job. Returns how many ended."""
+        for task in tasks:
+            others = self._running.values()
+            if task.path.exists() or any(task.path == other.path for other in others):
+                continue
+            if self._pool is None:
+                _run(task)
+                return 1
+            needed = task.gigabytes + sum(other.gigabytes for other in others)
+            if others and (len(others) == self._workers or needed > self._memory):
+                break
+            self._running[self._pool.submit(_run, task)] = task
+        done, _ = futures.wait(self._running, self._left(), futures.FIRST_COMPLETED)
+        for future in done:
+            del self._running[future]
+            future.result()
+        return len(done)
+
+
+_held: Data
+
+
+def _hold(data: Data, device: torch.device, threads: int) -> None:
+    global _held
+    _held = data.to(device)
+    torch.set_num_threads(threads)
+
+
+def _start(data: Data, device: torch.device, threads: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the main process serves Ctrl-C
+    torch.backends.cudnn.benchmark = True
+    _hold(data, device, threads)
+
+
+def _run(task: Task) -> None:
+    torch.manual_seed(task.setting.get("seed", 0))
+    began = time.process_time()
+    record = {"setting": task.setting, "result": task.job(_held, **task.setting)}
+    text = json.dumps(record | {"seconds": time.process_time() - began})
+    write(task.path, lambda partial: partial.write_text(text))
+    torch.cuda.empty_cache()  # for the other workers
