@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .checks import number
+from .pixels import LEVELS, read_pixels
 
 Channels = tuple[float, ...] | None
 
@@ -144,11 +145,12 @@ def filter_normalised(
 ) -> Tensor:
     """`smooth` of the pixels that `images` were normalised from, normalised again.
 
-    uint8 images are the pixels themselves.
+    uint8 and uint16 images are the pixels themselves.
     """
     if mean is None and std is None:
         return smooth(images)
-    pixels = images / 255 if images.dtype == torch.uint8 else images
+    raw = images.dtype in LEVELS
+    pixels = read_pixels(images, torch.get_default_dtype()) if raw else images
     columns = []
     for name, values in (("mean", mean or (0.0,)), ("std", std or (1.0,))):
         if len(values) not in (1, images.shape[-3]):
@@ -157,7 +159,7 @@ def filter_normalised(
             )
         columns.append(pixels.new_tensor(values)[:, None, None])
     shift, spread = columns
-    if images.dtype == torch.uint8:
+    if raw:
         return (smooth(pixels) - shift) / spread
     pixels = images * spread + shift
     # As a difference, so that scale 0 is the input to the last bit.

@@ -25,6 +25,7 @@ from .._utils.layers import (
     warn_if_normalised,
     with_layer,
 )
+from .._utils.pixels import LEVELS, read_pixels
 from .._utils.stored import Stored
 from ._filters import ScaleSpace
 
@@ -42,14 +43,14 @@ class MultiScaleFeatures(Stored):
             "input": their images are sub-sampled. "pooling": the last 2-D pooling layer that
             `extractor` registers is enlarged, or average pooling is added if it has none.
         scales: A `ScaleSpace`, or its `scales` argument. The default `sigma_range` suits images in
-            [0, 1], so give `mean` and `std` for normalised ones. uint8 is read as value / 255.
+            [0, 1], so give `mean` and `std` for normalised ones. uint8 and uint16 are scaled.
         shared: True uses `extractor` itself at every scale: the thesis trains it on the original
             images alone and then wraps it. False gives every scale its own copy.
         ratios: For each scale, how many times larger its neighborhood is. By default 1, 4/3, 5/3,
             ...
         mean, std: What the images were normalised with: one number, or one for each channel. The
             filter then works on the pixels in [0, 1], and `extractor` gets them normalised. uint8
-            images are taken as not normalised yet.
+            and uint16 images are taken as not normalised yet.
 
     Attributes:
         extractors: The one shared extractor, or one for each scale.
@@ -150,8 +151,8 @@ class MultiScaleFeatures(Stored):
         if self._checks_range and readable and _kernels.can_bypass(x):
             self._checked_on_gpu = x.is_cuda
             warn_if_normalised(x)
-        if self.mean is None and self.std is None and x.dtype == torch.uint8:
-            x = x / 255
+        if self.mean is None and self.std is None and x.dtype in LEVELS:
+            x = read_pixels(x, torch.get_default_dtype())
         return filter_normalised(self.scale_space, x, self.mean, self.std)
 
     def _resized(self, image: Tensor, index: int) -> Tensor:

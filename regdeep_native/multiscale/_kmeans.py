@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from .._utils.checks import as_tensor, integer, math_dtype
 from .._utils.devices import full_precision
 from .._utils.patches import contrasts, whitening_matrix, windows
+from .._utils.pixels import read_pixels
 from .._utils.stored import Stored
 
 # Added to a patch's variance, for pixels in [0, 1], and to the covariance's eigenvalues. They keep
@@ -22,7 +23,7 @@ class KMeansFeatures(Stored):
     """One convolutional layer whose filters are the centroids of whitened patches.
 
     Each patch is normalised for brightness and contrast, whitened, and compared with the centroids.
-    A ReLU and max pooling follow. Images are in [0, 1], or uint8.
+    A ReLU and max pooling follow. Images are in [0, 1], uint8 or uint16.
 
     Args:
         n_filters: The number of centroids, and of feature maps.
@@ -154,8 +155,7 @@ class KMeansFeatures(Stored):
         return images
 
     def _scaled(self, pixels: Tensor) -> Tensor:
-        values = pixels.to(math_dtype(self.weight.dtype))
-        return values / 255 if pixels.dtype == torch.uint8 else values
+        return read_pixels(pixels, math_dtype(self.weight.dtype))
 
     def _draw(self, images: Any, count: int, generator: torch.Generator | None) -> Tensor:
         if len(images) == 0:

@@ -10,13 +10,14 @@ from matplotlib.figure import Figure
 from torch import Tensor, nn
 
 from .._utils.checks import as_tensor, integer
+from .._utils.pixels import read_pixels
 
 
 def scale_ladder(scales: Any, labels: Sequence[object] | None = None) -> Figure:
     """Draw a scale space from fine to coarse, one row for each image.
 
     Args:
-        scales: (S, C, H, W) or (S, N, C, H, W), in [0, 1] or uint8.
+        scales: (S, C, H, W) or (S, N, C, H, W), in [0, 1], uint8 or uint16.
         labels: A title for each scale. By default "scale 0", "scale 1", ...
 
     Returns:
@@ -100,7 +101,7 @@ def _pixels(name: str, values: Any) -> Tensor:
     values = as_tensor(name, values).detach().cpu()
     if values.numel() == 0:
         raise ValueError(f"{name} is empty: it has shape {tuple(values.shape)}.")
-    return values / 255 if values.dtype == torch.uint8 else values.float()
+    return read_pixels(values, torch.float32)
 
 
 def _unflatten(name: str, rows: Tensor, shape: Sequence[int] | None) -> Tensor:

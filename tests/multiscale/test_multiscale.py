@@ -114,6 +114,18 @@ def test_shared_and_separate_weights():
     assert [e.conv1.weight.grad is not None for e in separate.extractors] == [False, False, True]
 
 
+@pytest.mark.parametrize("normalisation", [{}, {"mean": 0.4, "std": 0.2}])
+@pytest.mark.parametrize("kmeans", [False, True])
+def test_uint16_gives_what_the_same_pixels_give_in_uint8(normalisation, kmeans):
+    narrow, found = torch.randint(256, (4, 3, 16, 16)), []
+    for x in (narrow.byte(), (257 * narrow).to(torch.uint16)):
+        torch.manual_seed(0)
+        layer = multiscale.KMeansFeatures(2, patch=3).fit(x, 200) if kmeans else nn.Conv2d(3, 2, 3)
+        features = multiscale.MultiScaleFeatures(layer, "input", 2, **normalisation)
+        found.append([features(x), layer(x) if kmeans else 0])
+    torch.testing.assert_close(*found)
+
+
 def test_uint8_and_arrays():
     net, x = (
         MultiScaleFeatures(multiscale.cnn("3C-5F").features),
