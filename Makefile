@@ -13,7 +13,7 @@ export PATH := $(BIN):$(PATH)
 NATIVE = $(shell find csrc tests/emulator -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: build emulator demo test test-frameworks benchmarks lint format sanitize wheel gpu-check \
-  rehearse launches clean
+  gpu-papers rehearse launches clean
 
 $(VENV)/.installed: requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
@@ -68,6 +68,13 @@ format: $(VENV)/.installed
 # Uses the torch and the build tools that $(PYTHON) already has, and no network.
 gpu-check: $(if $(findstring --rehearse,$(ARGS)),build emulator)
 	$(PYTHON) -m tools.gpu_check $(ARGS)
+
+# Uses the build that gpu-check left. Repeat it until it succeeds: each call stops within ten minutes.
+gpu-papers: ARGS ?= decay stagewise multiscale resnet dictionary
+gpu-papers:
+	cd build/gpu-check && PYTHONPATH=site $(PYTHON) -m benchmarks.papers --size=paper --device=cuda \
+	  --seconds=560 --data='$(abspath $(or $(DATA),$(error Set DATA to the folder of images)))' \
+	  --out='$(abspath out/papers)' $(ARGS)
 
 # What .ci/run calls, while the tests share its cores.
 rehearse: build emulator

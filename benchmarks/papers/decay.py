@@ -76,7 +76,7 @@ def periodic(study: Study) -> None:
 
 
 def controls(study: Study) -> None:
-    """No decay, the thesis's own settings, and the learning curves."""
+    """No decay, the thesis's own setting, and the learning curves."""
     arms, size = tuned(study), SIZES[study.size]
     none = tune(study, size, {"lr": RATES}, [{"lr": arms["periodic"]["rule"]["lr"]}])
     study.chosen("Tuning without decay", none)
@@ -96,10 +96,10 @@ def controls(study: Study) -> None:
     gain = paired.interval([(sum(a) - sum(b)) / len(a) for a, b in zip(plain, ours, strict=True)])
     study.finding("Periodic decay leads in the first half (figure 5.4)", gain, gain.beats())
 
-    own = {kind: size | {"rule": arm["rule"] | THESIS[kind]} for kind, arm in arms.items()}
-    runs = study.paired(training.fit, own, study.seeds(4))
-    text = "Periodic decay beats plain decay, both at the thesis's settings"
-    study.claim(text, column(runs["periodic"]), column(runs["plain"]), "+0.95")
+    own = size | {"rule": arms["periodic"]["rule"] | THESIS["periodic"]}
+    found = study.paired(training.fit, {"": own}, study.seeds(4))[""]
+    text = "The thesis's own periodic decay beats tuned plain decay"
+    study.claim(text, column(found), column(runs["plain"]), "+0.95")
 
 
 def without(study: Study) -> None:

@@ -8,6 +8,7 @@ import json
 import multiprocessing
 import os
 import signal
+import tempfile
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent import futures
@@ -67,8 +68,11 @@ class Runner:
         # Otherwise glibc returns each step's activations to the system, and takes them anew.
         for name in ("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"):
             os.environ.setdefault(name, str(2**28))
+        # Passed as an argument, the images would need more shared memory than a container has.
+        self._scratch = tempfile.TemporaryDirectory()
+        torch.save(data, file := Path(self._scratch.name, "data.pt"))
         context = multiprocessing.get_context("spawn")
-        self._pool = futures.ProcessPoolExecutor(workers, context, _start, (data, device, threads))
+        self._pool = futures.ProcessPoolExecutor(workers, context, _start, (file, device, threads))
 
     def run(self, parts: Iterable[Callable[[], None]]) -> bool:
         """Whether all of them finished in time."""
@@ -92,6 +96,7 @@ class Runner:
             for worker in multiprocessing.active_children():
                 worker.terminate()
             self._pool.shutdown(cancel_futures=True)
+            self._scratch.cleanup()
 
     def _left(self) -> float | None:
         return None if self._deadline is None else max(0, self._deadline - time.monotonic())
@@ -125,10 +130,10 @@ def _hold(data: Data, device: torch.device, threads: int) -> None:
     torch.set_num_threads(threads)
 
 
-def _start(data: Data, device: torch.device, threads: int) -> None:
+def _start(file: Path, device: torch.device, threads: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the main process serves Ctrl-C
     torch.backends.cudnn.benchmark = True
-    _hold(data, device, threads)
+    _hold(torch.load(file, weights_only=False, mmap=True), device, threads)
 
 
 def _run(task: Task) -> None:
