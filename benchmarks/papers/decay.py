@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from regdeep_native import plot
@@ -29,17 +29,21 @@ FREQUENCIES = [0.25, 0.5, 1, 2, 4, 12, 32, 90, 391]
 THESIS: dict[str, Cell] = {"plain": {"lambda": 0.06}, "periodic": {"beta": 0.1, "frequency": 0.5}}
 
 
-def tuning_errors(study: Study, common: Setting, rules: Sequence[Cell], **more: Any) -> list[float]:
-    settings = [common | more | {"seed": TUNING_SEED, "tuning": True, "rule": r} for r in rules]
+def tuning_errors(study: Study, common: Setting, rules: Sequence[Cell]) -> list[float]:
+    settings = [common | {"seed": TUNING_SEED, "tuning": True, "rule": r} for r in rules]
     return [run["score"]["error"] for run in study.map(training.fit, settings)]
 
 
 def tune(
-    study: Study, common: Setting, axes: Mapping[str, Sequence[float]], starts: list[Cell]
+    study: Study,
+    common: Setting,
+    axes: Mapping[str, Sequence[float]],
+    starts: list[Cell],
+    rule: Callable[[Cell], Cell] = dict,
 ) -> Search:
     if study.size == "tiny":
         axes, starts = {name: [value] for name, value in starts[0].items()}, starts[:1]
-    return climb(axes, starts, lambda rules: tuning_errors(study, common, rules))
+    return climb(axes, starts, lambda cells: tuning_errors(study, common, [*map(rule, cells)]))
 
 
 def search(study: Study, kind: str) -> Search:

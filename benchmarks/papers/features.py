@@ -15,7 +15,6 @@ from .networks import SCALES
 
 ARCHITECTURES = ("uniform", "input", "pooling")
 SINGLE = "single scale"
-ALONE = (2, 4)  # the places in SCALES that figure 4.6 looks at alone
 NOISE = (0.05, 0.1, 0.2)
 PENALTIES = (0.1, 0.3, 1, 3, 10)  # the SVM's C
 
@@ -108,23 +107,23 @@ def penalties(data: Data, seed: int, source: Setting) -> dict[str, list[float]]:
 def fused(
     data: Data, seed: int, source: Setting, C: dict[str, float], shared: bool
 ) -> dict[str, list[paired.Score]]:
-    """Each architecture's test score. A CNN with shared weights also has one for each `NOISE`."""
-    bench, noisy = _Bench(data, seed, source), []
+    """The test score of each architecture in `C`. A shared CNN also has one for each `NOISE`."""
+    bench, noisy, found = _Bench(data, seed, source), [], {}
     if shared and "filters" not in source:
         noise = torch.randn_like(clean := bench.held[0])
         noisy = [ops.bilateral_scale_space(clean + sigma * noise, SCALES) for sigma in NOISE]
-    return {
-        name: bench.scores(
-            bench.net(name, () if shared else _places(name)[1:]), _places(name), [C[name]], noisy
-        )
-        for name in (SINGLE, *ARCHITECTURES)[not shared :]
-    }
+    for name, penalty in C.items():
+        net = bench.net(name, () if shared else _places(name)[1:])
+        found[name] = bench.scores(net, _places(name), [penalty], noisy)
+    return found
 
 
-def alone(data: Data, seed: int, source: Setting, C: float) -> dict[str, list[paired.Score]]:
-    """The test score at each scale of `ALONE`, with scale 0's weights and with its own."""
+def alone(
+    data: Data, seed: int, source: Setting, C: float, places: list[int]
+) -> dict[str, list[paired.Score]]:
+    """The test score at each of these scales, with scale 0's weights and with its own."""
     bench, found = _Bench(data, seed, source), {}
     for name in ARCHITECTURES:
-        for weights, net in ("shared", bench.net(name)), ("separate", bench.net(name, ALONE)):
-            found[f"{name}, {weights}"] = [bench.scores(net, [i], [C])[0] for i in ALONE]
+        for weights, net in ("shared", bench.net(name)), ("separate", bench.net(name, places)):
+            found[f"{name}, {weights}"] = [bench.scores(net, [i], [C])[0] for i in places]
     return found

@@ -1,6 +1,7 @@
 """Chapter 4 of the thesis: the multi-neighborhood architectures."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import nn
 from regdeep_native import multiscale, ops, plot
 
 from . import features, training
-from .features import ALONE, ARCHITECTURES, NOISE, PENALTIES, SINGLE
+from .features import ARCHITECTURES, NOISE, PENALTIES, SINGLE
 from .jobs import Data, Setting
 from .networks import SCALES
 from .paired import Gain
@@ -22,6 +23,9 @@ CNNS: dict[str, Setting] = {
     "paper": {"net": "64C-64C", "images": 50_000, "batch": 128, "epochs": 100, "rule": _RULE},
 }
 FILTERS = {"tiny": [2], "small": [16, 48], "paper": [100, 25, 50, 200]}  # the first is tuned
+# The architectures that also get separate weights, and the places of figure 4.6's scales.
+SEPARATE = {"tiny": ["pooling"], "small": ["input"], "paper": ARCHITECTURES}
+ALONE = {"tiny": [4], "small": [4], "paper": [1, 2, 3, 4]}
 # Table 4.1's gains over a single scale, with shared and with separate weights.
 THESIS = {"uniform": ("+0.47", "+1.10"), "input": ("+1.22", "+1.76"), "pooling": ("+1.03", "+1.45")}
 
@@ -36,12 +40,13 @@ def _gigabytes(source: Setting) -> float:
     return 2 + 1.2 * source["images"] * len(SCALES) * 4 * (3072 + width) / 2**30
 
 
-def _train(study: Study, source: Setting, seeds: Sequence[int], places: Sequence[int] = ()) -> None:
+def _train(
+    study: Study, source: Setting, seeds: Sequence[int], branches: Iterable[tuple[str, int]] = ()
+) -> None:
     """The extractors, as jobs of their own, which run side by side and can stop at any epoch."""
     if "filters" not in source:
-        branches = [("uniform", 0), *((a, i) for a in ARCHITECTURES for i in places)]
-        settings = [features.branch_setting(s, source, *b) for s in seeds for b in branches]
-        study.map(training.fit, settings)
+        keys = itertools.product(seeds, [("uniform", 0), *branches])
+        study.map(training.fit, [features.branch_setting(s, source, *b) for s, b in keys])
 
 
 def _penalties(study: Study, source: Setting) -> dict[str, float]:
@@ -58,7 +63,7 @@ def _fused(
     study: Study, source: Setting, C: dict[str, float], seeds: range, shared: bool = True
 ) -> dict[str, list[Any]]:
     """runs[architecture][noise][seed]"""
-    _train(study, source, seeds, () if shared else range(1, len(SCALES)))
+    _train(study, source, seeds, () if shared else itertools.product(C, range(1, len(SCALES))))
     settings = [{"seed": seed, "source": source, "C": C, "shared": shared} for seed in seeds]
     return _by_name(study.map(features.fused, settings, _gigabytes(source)))
 
@@ -106,10 +111,11 @@ def kmeans(study: Study) -> None:
 
 
 def separate(study: Study) -> None:
-    source, seeds = CNNS[study.size], study.seeds(3)
+    source, seeds = CNNS[study.size], study.seeds(4)
     C = _penalties(study, source)
-    one, own = (_fused(study, source, C, seeds, shared) for shared in (True, False))
-    for name in ARCHITECTURES:
+    one = _fused(study, source, C, seeds)
+    own = _fused(study, source, {name: C[name] for name in SEPARATE[study.size]}, seeds, False)
+    for name in own:
         text = f"CNN, separate weights: {name} beats a single scale (table 4.1)"
         study.claim(text, own[name][0], one[SINGLE][0], THESIS[name][1])
         gain = float(THESIS[name][1]) - float(THESIS[name][0])
@@ -120,17 +126,18 @@ def separate(study: Study) -> None:
 def reuse(study: Study) -> None:
     """Whether the weights of scale 0 serve a coarse scale as well as its own."""
     sources = {"K-means": _kmeans(study, FILTERS[study.size][0]), "CNN": CNNS[study.size]}
+    places = ALONE[study.size]
     for kind, source in sources.items():
         C, seeds = _penalties(study, source)[SINGLE], study.seeds(3, 5)
-        _train(study, source, seeds, ALONE)
-        settings = [{"seed": seed, "source": source, "C": C} for seed in seeds]
+        _train(study, source, seeds, itertools.product(ARCHITECTURES, places))
+        settings = [{"seed": seed, "source": source, "C": C, "places": places} for seed in seeds]
         runs = _by_name(study.map(features.alone, settings, _gigabytes(source)))
         for name in ARCHITECTURES:
             text = f"{kind}, {name}: scale 0's weights match scale {SCALES[-1]}'s own (figure 4.6)"
             first, own = (runs[f"{name}, {weights}"][-1] for weights in ("shared", "separate"))
             study.claim(text, first, own, verdict=Gain.matches)
         title = f"Figure 4.6: test error of one scale alone, {kind}, %"
-        series = _series([SCALES[i] for i in ALONE], runs)
+        series = _series([SCALES[i] for i in places], runs)
         study.curves(f"figure-4.6-{kind.lower()}", title, "Scale", series)
 
 

@@ -28,7 +28,7 @@ HIDDEN = {"tiny": [10], "small": [25, 100, 1000], "paper": [25, 50, 100, 200, 30
 RANKS = {"tiny": [5, 30], "small": [10, 20, 30, 50, 100], "paper": list(range(10, 101, 10))}
 RANK = 30
 RATES = [0.00625, 0.0125, 0.025, 0.05, 0.1, 0.2, 0.4, 0.8]  # of contrastive divergence
-TUNING_RATES = [0.0003, 0.001, 0.003, 0.01, 0.03, 0.1]  # of Adam
+TUNING_RATES = [0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1]  # of Adam
 NAMES = {0: "RBM", RANK: "Eigen-RBM"}
 # The arms: a rank, and how it is fine-tuned.
 ARMS = {

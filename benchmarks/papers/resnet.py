@@ -2,6 +2,7 @@
 
 from . import charts, decay, training
 from .jobs import Setting
+from .search import Cell
 from .stagewise import SIDES
 from .study import Study, column, spread
 
@@ -22,8 +23,9 @@ SIZES: dict[str, Setting] = {
 }
 RATES = [0.0125, 0.025, 0.05, 0.1, 0.2, 0.4, 0.8]
 LAMBDAS = [0.000125, 0.00025, 0.0005, 0.001, 0.002, 0.004, 0.008, 0.016]
-BETAS = [0.1, 0.3, 0.5, 0.7, 0.85, 0.92, 0.96, 0.98, 0.99]
-FREQUENCIES = [0.25, 1, 4, 16]
+# What periodic decay keeps of a weight in an epoch, and in how many decays.
+KEPT = [0.5, 0.7, 0.85, 0.92, 0.96, 0.98, 0.99]
+FREQUENCIES = [0.25, 1, 4, 16, 64]
 
 
 def _common(study: Study) -> Setting:
@@ -38,6 +40,11 @@ def _plain(study: Study) -> Setting:
     return _common(study) | {"rule": found.best}
 
 
+def _periodic(cell: Cell) -> Cell:
+    beta = round(cell["kept"] ** (1 / cell["frequency"]), 6)
+    return {"beta": beta, "frequency": cell["frequency"], "lr": cell["lr"]}
+
+
 def _errors(study: Study, title: str, runs: dict[str, list[Setting]]) -> None:
     rows = [
         [name, spread(r["score"]["error"] for r in found), spread(column(found, "train"))]
@@ -48,11 +55,11 @@ def _errors(study: Study, title: str, runs: dict[str, list[Setting]]) -> None:
 
 def residual_decay(study: Study) -> None:
     plain = _plain(study)
-    start = {"beta": 0.7, "frequency": 1, "lr": plain["rule"]["lr"]}
-    axes = {"beta": BETAS, "frequency": FREQUENCIES, "lr": RATES}
-    found = decay.tune(study, _common(study), axes, [start])
+    start = {"kept": 0.85, "frequency": 1, "lr": plain["rule"]["lr"]}
+    axes = {"kept": KEPT, "frequency": FREQUENCIES, "lr": RATES}
+    found = decay.tune(study, _common(study), axes, [start], _periodic)
     study.chosen("Tuning periodic decay", found)
-    arms = {"plain": plain, "periodic": plain | {"rule": found.best}}
+    arms = {"plain": plain, "periodic": plain | {"rule": _periodic(found.best)}}
     runs = study.paired(training.fit, arms, study.seeds(5))
     text = "Periodic decay beats tuned plain decay"
     study.claim(text, column(runs["periodic"]), column(runs["plain"]))
