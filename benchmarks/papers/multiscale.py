@@ -56,7 +56,10 @@ def _penalties(study: Study, source: Setting) -> dict[str, float]:
     title = f"The SVM's C on {'K-means' if 'filters' in source else 'CNN'} features"
     rows = [[name, *(f"{error:.2f}" for error in errors)] for name, errors in found.items()]
     study.table(f"{title}: validation error, %", ["C", *PENALTIES], rows)
-    return {name: PENALTIES[errors.index(min(errors))] for name, errors in found.items()}
+    best = {name: PENALTIES[errors.index(min(errors))] for name, errors in found.items()}
+    if edges := [name for name, C in best.items() if C in (PENALTIES[0], PENALTIES[-1])]:
+        study.say(f"{title} is at the end of its range for {edges}.")
+    return best
 
 
 def _fused(
