@@ -26,6 +26,8 @@ LAMBDAS = [0.000125, 0.00025, 0.0005, 0.001, 0.002, 0.004, 0.008, 0.016]
 # What periodic decay keeps of a weight in an epoch, and in how many decays.
 KEPT = [0.5, 0.7, 0.85, 0.92, 0.96, 0.98, 0.99]
 FREQUENCIES = [0.25, 1, 4, 16, 64]
+# Small images cost more for each pixel. At the small size, five stages take so much more CPU time.
+SLOWER = 1.4
 
 
 def _common(study: Study) -> Setting:
@@ -60,7 +62,7 @@ def residual_decay(study: Study) -> None:
     found = decay.tune(study, _common(study), axes, [start], _periodic)
     study.chosen("Tuning periodic decay", found)
     arms = {"plain": plain, "periodic": plain | {"rule": _periodic(found.best)}}
-    runs = study.paired(training.fit, arms, study.seeds(5))
+    runs = study.paired(training.fit, arms, study.seeds(10))
     text = "Periodic decay beats tuned plain decay"
     study.claim(text, column(runs["periodic"]), column(runs["plain"]))
     _errors(study, "Decay", runs)
@@ -71,9 +73,11 @@ def residual_stages(study: Study) -> None:
     single = _plain(study)
     pixels = sum((side / 32) ** 2 for side in SIDES)
     staged = single | {"sides": SIDES, "epochs": round(single["epochs"] / pixels)}
-    runs = study.paired(training.fit, {"one stage": single, "five": staged}, study.seeds(5))
-    text = "Five stages beat one, with as many pixels"
-    study.claim(text, column(runs["five"]), column(runs["one stage"]))
+    longer = single | {"epochs": round(SLOWER * single["epochs"])}
+    arms = {"one stage": single, "one longer stage": longer, "five": staged}
+    runs = study.paired(training.fit, arms, study.seeds(5))
+    for name, alike in ("one stage", "as many pixels"), ("one longer stage", "as much time"):
+        study.claim(f"Five stages beat one, with {alike}", column(runs["five"]), column(runs[name]))
     _errors(study, "Stages", runs)
 
 

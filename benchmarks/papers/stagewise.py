@@ -49,7 +49,7 @@ def stages(study: Study) -> None:
 
 def evolution(study: Study) -> None:
     """Whether it is the growing images that help, and whether they must grow slowly."""
-    runs = study.paired(training.fit, _arms(study, SINGLE, FIVE, TWO, SAME), study.seeds(3))
+    runs = study.paired(training.fit, _arms(study, SINGLE, FIVE, TWO, SAME), study.seeds(5))
     text = "Five growing stages beat five full-size ones (figure 6.4)"
     study.claim(text, column(runs[FIVE]), column(runs[SAME]))
     text = "Five full-size stages beat one (figure 6.4)"
