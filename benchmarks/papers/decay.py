@@ -171,7 +171,10 @@ def _heat_map(study: Study, name: str, rules: list[Cell], values: list[float], l
     found = {(r["beta"], r["frequency"]): value for r, value in zip(rules, values, strict=True)}
     betas, frequencies = (sorted(set(axis)) for axis in zip(*found, strict=True))
     table = [[found.get((beta, f), math.nan) for f in frequencies] for beta in betas]
-    study.figure(name, plot.decay_heat_map(table, betas, frequencies, label))
+    figure = plot.decay_heat_map(table, betas, frequencies, label)
+    for text in figure.axes[0].texts:
+        text.set_visible(text.get_text() != "nan")  # such a cell was not tried
+    study.figure(name, figure)
 
 
 PARTS = (periodic, controls, without, deeper, grid)
