@@ -76,8 +76,10 @@ def residual_stages(study: Study) -> None:
     longer = single | {"epochs": round(SLOWER * single["epochs"])}
     arms = {"one stage": single, "one longer stage": longer, "five": staged}
     runs = study.paired(training.fit, arms, study.seeds(5))
-    for name, alike in ("one stage", "as many pixels"), ("one longer stage", "as much time"):
-        study.claim(f"Five stages beat one, with {alike}", column(runs["five"]), column(runs[name]))
+    five = column(runs["five"])
+    study.claim("Five stages beat one, with as many pixels", five, column(runs["one stage"]))
+    text = f"Five stages beat one that has {SLOWER} times the pixels"
+    study.claim(text, five, column(runs["one longer stage"]))
     _errors(study, "Stages", runs)
 
 
