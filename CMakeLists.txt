@@ -1,10 +1,11 @@
 cmake_minimum_required(VERSION 3.24)
-# Before project(), so that the refusal comes before any search for a compiler.
-if(NOT CMAKE_HOST_SYSTEM_NAME STREQUAL "Linux")
-  message(FATAL_ERROR "regdeep_native builds only on Linux, and this is ${CMAKE_HOST_SYSTEM_NAME}. "
-          "On Windows use WSL 2, and on macOS a Linux container.")
+if(CMAKE_HOST_WIN32)
+  include(cmake/Windows.cmake)
 endif()
 project(regdeep_native LANGUAGES CXX)
+if(CMAKE_HOST_WIN32 AND (MSVC OR NOT CMAKE_CXX_COMPILER_ID STREQUAL "Clang"))
+  message(FATAL_ERROR "The compiler is ${CMAKE_CXX_COMPILER}. ${REGDEEP_NEEDS_CLANG}")
+endif()
 
 set(REGDEEP_CUDA "AUTO" CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO if an nvcc can")
 set(REGDEEP_CUDA_ARCHITECTURES "" CACHE STRING
@@ -19,12 +20,21 @@ set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 # Link-time optimisation could move code from one instruction set into another.
 set(CMAKE_INTERPROCEDURAL_OPTIMIZATION OFF)
 
-find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+if(CMAKE_CROSSCOMPILING)
+  set(PYBIND11_USE_CROSSCOMPILING ON)
+  find_package(Python REQUIRED COMPONENTS Development.Module)
+else()
+  find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+endif()
 find_package(pybind11 CONFIG REQUIRED)
-find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 # show_config() prints CUDA_NOTE: the architectures, or why there are none.
-if(REGDEEP_CUDA)
+if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  set(NO_CUDA "they are built only on Linux, which on Windows means under WSL 2")
+  if(REGDEEP_CUDA AND NOT REGDEEP_CUDA STREQUAL "AUTO")
+    message(FATAL_ERROR "The CUDA kernels were asked for, but ${NO_CUDA}.")
+  endif()
+elseif(REGDEEP_CUDA)
   include(cmake/Nvcc.cmake)
 else()
   set(NO_CUDA "REGDEEP_CUDA was OFF")
@@ -57,19 +67,33 @@ join_sources(bindings.cpp csrc/module.cpp csrc/*/bind*.cpp)
 join_sources(cpu.cpp csrc/*/cpu*.cpp)
 join_sources(cuda.cu csrc/*/cuda*.cu)
 
-pybind11_add_module(_C ${PROJECT_BINARY_DIR}/bindings.cpp)
-target_link_libraries(_C PRIVATE OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
-target_compile_definitions(_C PRIVATE "REGDEEP_CUDA_NOTE=\"${CUDA_NOTE}\"")
+# No OpenMP runtime is linked: pool.cpp calls torch's.
+add_library(bindings OBJECT ${PROJECT_BINARY_DIR}/bindings.cpp csrc/common/pool.cpp
+            csrc/common/processor.cpp csrc/common/system.cpp)
+target_link_libraries(bindings PRIVATE pybind11::module)
+# No exception leaves the module, so their classes need not be exported.
+target_compile_definitions(bindings PRIVATE PYBIND11_EXPORT_EXCEPTION=)
+if(WIN32)
+  # Before 3.12, Python's header takes a pointer for 32 bits with any compiler but MSVC.
+  target_compile_definitions(bindings PRIVATE MS_WIN64=)
+endif()
+pybind11_add_module(_C)
+target_link_libraries(_C PRIVATE bindings ${CMAKE_DL_LIBS})
+if(APPLE)
+  # dyld would merge any weak symbol, such as an instance of a template, with other libraries' copies.
+  target_link_options(_C PRIVATE LINKER:-exported_symbol,_PyInit__C)
+endif()
+target_compile_definitions(bindings PRIVATE "REGDEEP_CUDA_NOTE=\"${CUDA_NOTE}\"")
 install(TARGETS _C DESTINATION regdeep_native)
 
 function(add_instruction_set name)
   add_library(${name} OBJECT ${PROJECT_BINARY_DIR}/cpu.cpp)
   target_compile_definitions(${name} PRIVATE REGDEEP_ISA=${name})
-  target_compile_options(${name} PRIVATE -ffp-contract=fast -fno-math-errno -fno-trapping-math ${ARGN})
+  target_compile_options(${name} PRIVATE -fopenmp-simd -ffp-contract=fast -fno-math-errno
+                         -fno-trapping-math ${ARGN})
   # GCC would carry neighbours from tap to tap in registers that the sums need, and would finish one
   # pixel's long chain of operations before it starts the next.
   target_compile_options(${name} PRIVATE "$<$<CXX_COMPILER_ID:GNU>:-fno-predictive-commoning;-fschedule-insns;-fsched-pressure>")
-  target_link_libraries(${name} PRIVATE OpenMP::OpenMP_CXX)
 endfunction()
 
 # The longest to compile come first.
@@ -89,7 +113,7 @@ target_link_libraries(_C PRIVATE baseline ${WIDER})
 if(NOT NO_CUDA)
   add_library(cuda_kernels OBJECT ${PROJECT_BINARY_DIR}/cuda.cu)
   target_compile_options(cuda_kernels PRIVATE --expt-relaxed-constexpr)
-  target_compile_definitions(_C PRIVATE REGDEEP_WITH_CUDA)
+  target_compile_definitions(bindings PRIVATE REGDEEP_WITH_CUDA)
   target_link_libraries(_C PRIVATE cuda_kernels)
   # The static runtime's symbols stay private, so they cannot meet those of torch's runtime.
   target_link_options(_C PRIVATE -Wl,--exclude-libs,ALL)

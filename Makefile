@@ -18,7 +18,8 @@ NATIVE = $(shell find csrc tests/emulator -name '*.cpp' -o -name '*.h' -o -name 
 needs = $(1:%=$(VENV)/.%-installed)
 
 .PHONY: build extension emulator demo test test-all test-frameworks benchmarks docs lint format \
-  sanitize wheel gpu-check gpu-papers rehearse launches clean
+  sanitize wheel wheel-windows check-macos test-windows \
+  cross-compile gpu-check gpu-papers rehearse launches clean
 
 $(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(VENV)
@@ -58,13 +59,22 @@ sanitize: ARGS ?= --hypothesis-profile=long
 sanitize: $(call needs,test)
 	$(IN_VENV) python -m tools.sanitize $(ARGS)
 
-# libgomp stays outside the wheel, so that the kernels share torch's threads.
 wheel: $(call needs,wheel)
 	$(IN_VENV) python -m build --no-isolation --outdir build/unrepaired \
 	  -C cmake.define.REGDEEP_CUDA=ON -C cmake.define.REGDEEP_CUDA_ARCHITECTURES=release
-	$(IN_VENV) auditwheel repair --exclude libgomp.so.1 --wheel-dir dist build/unrepaired/*.whl
+	$(IN_VENV) auditwheel repair --wheel-dir dist build/unrepaired/*.whl
 	mv build/unrepaired/*.tar.gz dist/
 	rm -r build/unrepaired
+
+wheel-windows check-macos: $(call needs,cross)
+	$(IN_VENV) python -m tools.cross $@
+
+test-windows: wheel-windows
+	$(IN_VENV) python -m tools.wine $(ARGS)
+
+# Compiles for both without optimising or linking, which takes a fraction of the time.
+cross-compile: $(call needs,cross)
+	$(IN_VENV) python -m tools.cross compile
 
 benchmarks: $(call needs,benchmarks) build
 	$(IN_VENV) python -m benchmarks $(ARGS)

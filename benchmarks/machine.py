@@ -50,11 +50,8 @@ class Machine:
     def name(self) -> str:
         if self.device.type == "cuda":
             return torch.cuda.get_device_name(self.device)
-        return (
-            names[0]
-            if (names := re.findall(r"model name\s*: (.*)", _CPU.read_text()))
-            else platform.machine()
-        )
+        names = re.findall(r"model name\s*: (.*)", _CPU.read_text()) if _CPU.exists() else []
+        return names[0] if names else platform.processor() or platform.machine()
 
     @functools.cached_property
     def flops(self) -> float:

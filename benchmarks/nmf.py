@@ -27,7 +27,7 @@ def word_counts(passages: int) -> Tensor:
     """Sparse (passages, words) counts of real text: the source of Python's standard library."""
     root = Path(sysconfig.get_path("stdlib"))
     files = [*sorted(root.glob("*.py")), *sorted(root.glob("[a-r]*/*.py"))]
-    texts = (file.read_text(errors="replace").lower().splitlines() for file in files)
+    texts = (file.read_text("utf-8", "replace").lower().splitlines() for file in files)
     parts = (" ".join(t[i : i + _LINES]) for t in texts for i in range(0, len(t), _LINES))
     bags = [
         collections.Counter(re.findall("[a-z]{3,}", part))

@@ -78,9 +78,9 @@ def compare(
 ) -> Iterator[str]:
     recipes: dict[str, Recipe] = {
         "none": plain,
-        "toward the first weights, β = 0.99": anchored(0.99),
-        "toward the first weights, β = 0.9": anchored(0.9),
-        "toward zero, β = 0.5": old,
+        "toward the first weights, beta 0.99": anchored(0.99),
+        "toward the first weights, beta 0.9": anchored(0.9),
+        "toward zero, beta 0.5": old,
     }
     for name, recipe in recipes.items():
         torch.manual_seed(0)

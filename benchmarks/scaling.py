@@ -4,6 +4,7 @@ import argparse
 import multiprocessing
 import os
 import re
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
@@ -103,6 +104,8 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--data", type=Path, metavar="DIR", help="as in `python -m benchmarks`")
     parser.add_argument("--only", choices=WORK, help="one row")
     args = parser.parse_args(argv)
+    if sys.platform != "linux":
+        parser.error("this needs Linux, which alone can reset a process's peak of memory")
     print("| Work | Usual size | ms | at 10× | Ratio | MB | at 10× |\n|---|---|" + "--:|" * 5)
     # The worker returns freed memory to the system at once, so that its size follows what is held.
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"

@@ -1,5 +1,7 @@
 // regdeep_native._C. It trusts its caller, regdeep_native._kernels, to have checked every size.
 #include "common/binding.h"
+#include "common/pool.h"
+#include "common/processor.h"
 
 namespace regdeep {
 namespace {
@@ -12,13 +14,8 @@ std::uintptr_t address(const Kernels& kernels) {
 py::dict cpu_tables() {
   py::dict tables;
 #ifdef __x86_64__
-  // Every CPU with AVX2 and FMA has F16C too.
-  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  if (has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
-      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
-    tables["avx512"] = address(avx512::kernels);
-  }
-  if (has_avx2) tables["avx2"] = address(avx2::kernels);
+  if (processor.has_avx512) tables["avx512"] = address(avx512::kernels);
+  if (processor.has_avx2) tables["avx2"] = address(avx2::kernels);
 #endif
   tables["baseline"] = address(baseline::kernels);
   return tables;
@@ -27,7 +24,10 @@ py::dict cpu_tables() {
 }  // namespace
 
 PYBIND11_MODULE(_C, module) {
-  find_torch();
+  const py::object path = py::module_::import("torch._C").attr("__file__");
+  const std::string extension = py::bytes(py::module_::import("os").attr("fsencode")(path));
+  find_torch(extension);
+  module.attr("thread_pool") = pool::attach(extension);
   module.attr("cpu_tables") = cpu_tables();
 #ifdef REGDEEP_WITH_CUDA
   module.attr("cuda_table") = address(cuda::kernels);

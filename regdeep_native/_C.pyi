@@ -10,6 +10,7 @@ _Fault: TypeAlias = tuple[int, int]
 _Struct: TypeAlias = tuple[Any, ...]  # a named tuple of its fields
 
 cpu_tables: dict[str, int]
+thread_pool: str  # the file of torch's OpenMP runtime, or empty if it has none
 cuda_table: int
 cuda_runtime: int
 constant_bytes: int
@@ -60,8 +61,8 @@ def bilateral_forward(
     *,
     window: Window,
     x: Tensor,
-    guide: Tensor | None,
-    sigmas: Tensor | None,
+    guide: Tensor | None = None,
+    sigmas: Tensor | None = None,
     iterations: int,
     keep: int,
     output: Tensor | None = None,

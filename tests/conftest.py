@@ -13,7 +13,7 @@ import regdeep_native
 from regdeep_native import _C
 from regdeep_native._kernels import _backend
 
-from .emulator.device import emulated_gpu
+from .emulator.device import AVAILABLE, emulated_gpu
 
 EMULATED = ["emulated", "emulated-shuffled"]
 GPU = ["cuda"] if _C.cuda_table and torch.cuda.is_available() else []
@@ -67,6 +67,8 @@ def pytest_generate_tests(metafunc):
             names = [EMULATED[1], *GPU]
         if metafunc.definition.get_closest_marker("gpu"):
             names = GPU or [pytest.param("cuda", marks=pytest.mark.skip(reason="no GPU"))]
+        if not AVAILABLE:
+            names = [name for name in names if name in (*_backend.CPU_TABLES, *GPU)]
         metafunc.parametrize("backend", names)
 
 

@@ -9,11 +9,11 @@ export PATH=$PWD/.venv/bin:$PATH
 if [ ! -d "$root" ]; then
   mkdir -p "$work"
   mmdebstrap --variant=extract --architectures=arm64 \
-    --include=python3,libpython3-dev,libgomp1,libstdc++6 bookworm "$root"
+    --include=python3,libpython3-dev,libstdc++6 bookworm "$root"
   # The oldest torch that the package supports. Its aarch64 wheel has no CUDA libraries.
   pip install --quiet --target "$work/site" --platform manylinux_2_28_aarch64 --no-deps \
     --platform manylinux2014_aarch64 --python-version 3.11 --only-binary :all: \
-    torch==2.8.0 numpy tqdm typing-extensions sympy mpmath networkx jinja2 markupsafe filelock fsspec
+    torch==2.8.0 numpy psutil tqdm typing-extensions sympy mpmath networkx jinja2 markupsafe filelock fsspec
 fi
 
 cmake -G Ninja -B "$work/cmake" -DCMAKE_BUILD_TYPE=Release -DREGDEEP_CUDA=OFF -DREGDEEP_STRICT=ON \

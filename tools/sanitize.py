@@ -31,7 +31,6 @@ def build() -> None:
 def test() -> int:
     """Runs in a Python that has loaded the sanitizer's runtime."""
     import pytest
-    import torch  # noqa: F401  (its libgomp comes first)
 
     name = "regdeep_native._C"
     spec = importlib.util.spec_from_file_location(name, next(WORK.glob("_C.*.so")))

@@ -9,31 +9,54 @@ permissions:
   contents: read
 
 jobs:
-  build:
-    strategy:
-      matrix:
-        runner: [ubuntu-24.04, ubuntu-24.04-arm]
-    runs-on: ${{ matrix.runner }}
+  sdist:
+    runs-on: ubuntu-24.04
     steps:
       - uses: actions/checkout@v4
+      - run: pipx run build --sdist
+      - uses: actions/upload-artifact@v4
+        with:
+          name: dist-source
+          path: dist/
+
+  # cibuildwheel tests each wheel as pyproject.toml says, and keeps it only if that passes.
+  wheels:
+    needs: sdist
+    strategy:
+      fail-fast: false
+      matrix:
+        python: [cp310, cp311, cp312, cp313, cp314]
+        system:
+          - { runner: ubuntu-24.04, platform: manylinux_x86_64 }
+          - { runner: ubuntu-24.04-arm, platform: manylinux_aarch64 }
+          - { runner: windows-2025, platform: win_amd64 }
+          - { runner: macos-15, platform: macosx_arm64 }
+    runs-on: ${{ matrix.system.runner }}
+    timeout-minutes: 120
+    defaults:
+      run:
+        shell: bash
+    steps:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"
-      - run: pip install build "cibuildwheel>=3.2,<4"
-      - run: python -m build --sdist
+      - uses: actions/download-artifact@v4
+        with:
+          name: dist-source
+          path: source/
+      - run: pip install "cibuildwheel>=4,<5"
       # Building the wheels from the sdist shows that it is complete.
-      - run: cibuildwheel --output-dir dist dist/*.tar.gz
-      - if: runner.arch != 'X64'
-        run: rm dist/*.tar.gz
+      - run: cibuildwheel --only ${{ matrix.python }}-${{ matrix.system.platform }} --output-dir dist source/*.tar.gz
       - uses: actions/upload-artifact@v4
         with:
-          name: dist-${{ matrix.runner }}
+          name: dist-${{ matrix.python }}-${{ matrix.system.platform }}
           path: dist/
+          if-no-files-found: error
 
-  publish:
+  github:
     if: github.ref_type == 'tag'
-    needs: build
-    runs-on: ubuntu-latest
+    needs: wheels
+    runs-on: ubuntu-24.04
     permissions:
       contents: write
     steps:
@@ -45,3 +68,19 @@ jobs:
       - run: gh release create "$GITHUB_REF_NAME" dist/* --repo "$GITHUB_REPOSITORY" --generate-notes
         env:
           GH_TOKEN: ${{ github.token }}
+
+  # Off until the repository's variable PUBLISH_TO_PYPI is `true`. docs/install.md has the steps.
+  pypi:
+    if: github.ref_type == 'tag' && vars.PUBLISH_TO_PYPI == 'true'
+    needs: wheels
+    runs-on: ubuntu-24.04
+    environment: pypi
+    permissions:
+      id-token: write
+    steps:
+      - uses: actions/download-artifact@v4
+        with:
+          pattern: dist-*
+          merge-multiple: true
+          path: dist/
+      - uses: pypa/gh-action-pypi-publish@release/v1

@@ -1,10 +1,11 @@
 """Singhal's deep dictionary networks, at each depth, beside their baselines, and fine-tuned."""
 
-import resource
 import statistics
+import sys
 import time
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor
 
@@ -46,6 +47,15 @@ FINE_TUNED: dict[str, dict[str, Any]] = {
 }
 
 
+def _peak_bytes() -> int:
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
 def _network(data: Data, name: str, size: dict[str, int]) -> dictionary.DeepDictionary:
     atoms, rounds = max(size["atoms"], 4 * data.classes), size["iterations"]
     if name == "pixels":
@@ -75,7 +85,7 @@ def fit(data: Data, seed: int, size: dict[str, int], name: str) -> dict[str, Any
     net.fit(x, train.labels, progress=False)
     result: dict[str, Any] = {
         "minutes": (time.process_time() - began) / 60,
-        "gigabytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20,
+        "gigabytes": _peak_bytes() / 2**30,
         "errors": [error(net(test))],
     }
     if name in CLAIMS:

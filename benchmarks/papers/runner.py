@@ -15,6 +15,7 @@ from concurrent import futures
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import psutil
 import torch
 from tqdm.auto import tqdm
 
@@ -52,7 +53,7 @@ def memory(device: torch.device) -> float:
     """The device's whole memory, in GB."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory / 2**30
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30
+    return psutil.virtual_memory().total / 2**30
 
 
 class Runner:

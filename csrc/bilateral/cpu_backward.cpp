@@ -1,5 +1,6 @@
-// The gradient of one iteration, over the image and its border, which is then folded back.
-#include "bilateral/window.h"
+// The gradient of one iteration, over the image and its border, which is then folded back. Small
+// planes have their border folded into the weights instead.
+#include "bilateral/folded.h"
 #include "common/exp.h"
 #include "common/kernels.h"
 
@@ -67,7 +68,7 @@ struct Pairs {
         length = lesser(length * inv_sigma, far);
       }
       // How strongly channel k of the guide draws p toward q.
-      const auto force = [&](int64_t k) __attribute__((always_inline)) {
+      const auto force = [&](int64_t k) REGDEEP_INLINE_LAMBDA {
         const V d = q[guide + k] - p[guide + k];
         const V u = l1 ? (d > 0   ? length
                           : d < 0 ? -length
@@ -143,6 +144,65 @@ void differentiate_tile(const BilateralBackward& args, Tile<T>& tile, const Half
   }
 }
 
+// Pairs of one self-guided channel, where the sigmas need no gradient.
+struct FoldedPairs {
+  using V = Vec<float>;
+  static constexpr int kBlock = kRegisters / 8, kFields = 4;
+  enum { kValue, kScaled, kGradient, kDrift };
+
+  V* own;
+  const V inv_sigma, gradient_scale;
+  V mine[kBlock] = {};
+
+  REGDEEP_INLINE FoldedPairs(V* own, const Sweep<float>& s)
+      : own(own), inv_sigma(s.inv_sigma), gradient_scale(s.gradient_scale) {}
+
+  template <class Logs>
+  REGDEEP_INLINE void add(V* partners, const Logs& tap) {
+    V difference[kBlock], weight[kBlock];
+    REGDEEP_UNROLL for (int i = 0; i < kBlock; ++i) {
+      const V d = difference[i] = partners[i * kFields + kValue] - own[i * kFields + kValue];
+      weight[i] = exp2_fast<float>(tap.log_space(i) - (d * inv_sigma) * (d * inv_sigma));
+    }
+    REGDEEP_UNROLL for (int i = 0; i < kBlock; ++i) {
+      V *const p = own + i * kFields, *const q = partners + i * kFields;
+      const V rate = difference[i] * (p[kScaled] - q[kScaled]) - (p[kDrift] + q[kDrift]);
+      // The weight comes first: it is 0 where difference * inv_sigma would overflow.
+      const V force = rate * (weight[i] * difference[i] * inv_sigma);
+      mine[i] = mine[i] + weight[i] * q[kScaled] + force * gradient_scale;
+      q[kGradient] = q[kGradient] + weight[i] * p[kScaled] - force * gradient_scale;
+    }
+  }
+
+  REGDEEP_INLINE void finish(bool) {
+    REGDEEP_UNROLL for (int i = 0; i < kBlock; ++i) own[i * kFields + kGradient] += mine[i];
+  }
+};
+
+void differentiate_folded(const BilateralBackward& args, Tile<float>& tile,
+                          const FoldedWindow& window) {
+  using V = Vec<float>;
+  using P = FoldedPairs;
+  const Tiling& t = tile.tiling;
+  const V unit = load_in_range(tile, args.input, 1, P::kValue, false);
+  tile.load(args.scaled, 1, P::kScaled, false);
+  tile.load(args.drift, 1, P::kDrift, false);
+  V* cell = tile.cell(0, -t.halo[1], -t.halo[2]);
+  for (int64_t y = -t.halo[1]; y < t.size[1] + t.halo[1]; ++y) {
+    for (int64_t x = -t.halo[2]; x < t.size[2] + t.halo[2]; ++x, cell += P::kFields) {
+      // The weights hold this share, and the normaliser that both were divided by does not.
+      const V doubling = 1 / window.share(y, x);
+      cell[P::kScaled] *= doubling, cell[P::kDrift] *= doubling * unit, cell[P::kGradient] = V{};
+    }
+  }
+  window.start([](V* own, V weight) { own[P::kGradient] = weight * own[P::kScaled]; });
+  Sweep<float> sweep = {};
+  sweep.inv_sigma = range_inv_sigmas(tile, unit);
+  sweep.gradient_scale = range_inv_sigmas(tile, unit * float(kGaussian * kGaussian));
+  window.sweep<P>(sweep);
+  tile.store(args.grad_input, 0, 1, P::kGradient, splat(1.f));
+}
+
 // Both images are contiguous.
 template <class T>
 void fold(const Filter& f, const Image& padded, const Image& result, int64_t channels,
@@ -182,6 +242,14 @@ int64_t bilateral_partials(const Filter& f, const Context& context) {
 
 void bilateral_backward(const BilateralBackward& args, const Context& context) {
   const Filter& f = args.filter;
+  if (f.dtype != DType::kFloat64 && !args.sigma_sums && FoldedWindow::suits(f)) {
+    constexpr int kFields = FoldedPairs::kFields;
+    const Tiling tiling = choose_tiling(f, false, kFields, kLanes<float>, context.threads);
+    return each_tile<float, FoldedWindow>(
+        f, tiling, kFields, context, [&](Tile<float>& tile, const FoldedWindow& window, int64_t) {
+          differentiate_folded(args, tile, window);
+        });
+  }
   visit_math(f.dtype, [&](auto t) {
     using T = decltype(t);
     each_tile<T>(f, backward_tiling<T>(f, context), backward_fields(f), context,

@@ -122,7 +122,8 @@ void sweep(const HalfWindow<T>& window, const Weights<T>& weights) {
 }
 
 void sweep(const FoldedWindow& window, const Weights<float>& weights) {
-  window.start();
+  window.start(
+      [](Vec<float>* cell, Vec<float> weight) { cell[1] = Vec<float>{}, cell[2] = weight; });
   window.sweep<FixedPairs<float, 1, false>>(weights);
 }
 

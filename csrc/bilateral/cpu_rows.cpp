@@ -125,7 +125,7 @@ class RowFilter {
     for (int64_t i = -rx; i < begin; ++i) outside(i);
     for (int64_t i = end; i < width + rx; ++i) outside(i);
 
-    if (image.dtype == DType::kUInt8 || image.dtype == DType::kFloat16) return;
+    if (image.dtype != DType::kFloat32 && image.dtype != DType::kBFloat16) return;
     V largest = largest_;
     for (float* line = lines - rx; line < lines - rx + count * kPitch; line += kPitch) {
       const int64_t n = width + 2 * rx;
@@ -137,9 +137,10 @@ class RowFilter {
     largest_ = largest;
   }
 
-  // A strip's rows are too short for the hardware to guess the next one.
+  // A strip's rows are too short for the hardware to guess the next one. Out of line, GCC would
+  // take this for a function without effects, and drop its calls.
   template <int kWrite>
-  void prefetch_below(const Run<float>& run) const {
+  REGDEEP_INLINE void prefetch_below(const Run<float>& run) const {
     const Image& image = run.image;
     if (part_.width == f_.size[2] || image.stride[2] > run.channels) return;
     const int64_t size = image.dtype == DType::kFloat32 ? 4 : image.dtype == DType::kUInt8 ? 1 : 2;
@@ -158,7 +159,7 @@ class RowFilter {
   REGDEEP_INLINE void weigh(const float* own, const float* partners, float* weights,
                             const HalfTap& tap) const {
     const V inv_sigma = splat(inv_sigma_), log_space = splat(tap.log_space);
-    const auto weight = [&](int64_t x) __attribute__((always_inline)) {
+    const auto weight = [&](int64_t x) REGDEEP_INLINE_LAMBDA {
       V exponent = log_space, length = {};
       REGDEEP_UNROLL for (int c = 0; c < kChannels; ++c) {
         const V d = load(partners + c * kPitch + x) - load(own + c * kPitch + x);

@@ -31,28 +31,33 @@ class FoldedWindow {
   // Takes the places and sigmas of the tile's current lanes.
   void select() { down_.select(), across_.select(); }
 
-  // Starts each pixel's sums with those of the pixel and its mirror images, whose weights are
-  // rounded as the backward pass will round them.
-  void start() const {
+  // Calls visit(cell, the weight of the pixel and its mirror images), which starts its sums. Those
+  // weights are rounded as HalfWindow's backward pass will round them.
+  template <class Visit>
+  void start(Visit visit) const {
+    const int64_t step = tile_.fields;
     for (int64_t y = 0; y < tile_.tiling.size[1]; ++y) {
       V* cell = tile_.cell(0, y, 0);
       const Own& row = down_.own(y);
       const bool is_mirrored = lane_sum<float>(row.mirror) > 0;
-      for (int64_t x = 0; x < tile_.tiling.size[2]; ++x, cell += 3) {
+      for (int64_t x = 0; x < tile_.tiling.size[2]; ++x, cell += step) {
         const Own& column = across_.own(x);
         V sum = 1 + column.mirror;
         if (is_mirrored) sum += row.mirror + exp2_fast<float>(row.log_mirror + column.log_mirror);
-        cell[1] = V{}, cell[2] = row.share * column.share * sum;
+        visit(cell, row.share * column.share * sum);
       }
     }
   }
 
-  // Undoes the halving in the sums of weights.
+  // The factor on the sums of the pixel at (y, x) of the tile or its halo: a half for each edge.
+  V share(int64_t y, int64_t x) const { return down_.own(y).share * across_.own(x).share; }
+
+  // Undoes the halving in the forward pass's sums of weights.
   void finish() const {
     for (int64_t y = 0; y < tile_.tiling.size[1]; ++y) {
       V* cell = tile_.cell(0, y, 0);
       for (int64_t x = 0; x < tile_.tiling.size[2]; ++x, cell += 3) {
-        cell[2] /= down_.own(y).share * across_.own(x).share;
+        cell[2] /= share(y, x);
       }
     }
   }
@@ -80,11 +85,11 @@ class FoldedWindow {
         V* middle = tile_.cell(0, y + highest, x);
         int64_t first = highest ? left : greater<int64_t>(left, 1);
         for (int64_t dy = highest; dy <= lowest; ++dy, row += kQuad, middle += step, first = left) {
-          V* partners = middle + 3 * first;
+          V* partners = middle + Pairs::kFields * first;
           for (Logs logs = {*row, columns + first * kQuad}; logs.columns < end;
                logs.columns += kQuad) {
             pairs.add(partners, logs);
-            partners += 3;
+            partners += Pairs::kFields;
           }
         }
         pairs.finish(inside);

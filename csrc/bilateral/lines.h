@@ -78,11 +78,12 @@ struct RgbBytes {
   }
   static REGDEEP_INLINE Bits load(const Byte* from) {
     const Vec<int> order = {0, 1, 2, 0, 3, 4, 5, 0, 6, 7, 8, 0, 9, 10, 11, 0};
-    return Bits(__builtin_shuffle(Vec<int>(_mm512_maskz_loadu_epi32(0xfff, from)), order));
+    return _mm512_maskz_permutexvar_epi32(0xffff, Bits(order),
+                                          _mm512_maskz_loadu_epi32(0xfff, from));
   }
   static REGDEEP_INLINE void store(Byte* to, Bits v) {
     const Vec<int> order = {0, 1, 2, 4, 5, 6, 8, 9, 10, 12, 13, 14};
-    _mm512_mask_storeu_epi32(to, 0xfff, Bits(__builtin_shuffle(Vec<int>(v), order)));
+    _mm512_mask_storeu_epi32(to, 0xfff, _mm512_maskz_permutexvar_epi32(0xffff, Bits(order), v));
   }
   static REGDEEP_INLINE Bits narrow(Bits r, Bits g, Bits b) {
     return _mm512_packus_epi16(_mm512_packs_epi32(r, g), _mm512_packs_epi32(b, b));

@@ -23,7 +23,7 @@ constexpr int kSampleSize = 128;
 
 struct SampleCheck {
   Expect expect;
-  Image image, mask;  // DType::kOther is uint16 in the image, and bool in the mask
+  Image image, mask;  // DType::kOther is bool, in the mask
   int64_t size[5];    // N, C, D, H, W
   Fault fault;        // where a GPU reports a refusal
 
@@ -43,8 +43,8 @@ struct SampleCheck {
     const int64_t n = place(0, i, 0x6a09e667), c = place(1, i, 0xbb67ae85);
     const int64_t z = place(2, i, 0x3c6ef373), y = place(3, i, 0xa54ff53b);
     const int64_t x = place(4, i, 0x510e527f);
-    if (mask.data && read<std::uint8_t>(mask, mask.offset(n, c, z, y, x)) == 0) return 0;
-    const float value = read<std::uint16_t>(image, image.offset(n, c, z, y, x));
+    if (mask.data && read(mask, mask.offset(n, c, z, y, x)) == 0) return 0;
+    const float value = read(image, image.offset(n, c, z, y, x));
     const float magnitude = value < 0 ? -value : value;
     if (!(magnitude <= FLT_MAX)) return rule == Expect::kLogits ? known(true) : 0;
     switch (rule) {
@@ -113,9 +113,10 @@ struct SampleCheck {
     return int64_t(uint64_t(uint32_t(i + 1) * step) * uint64_t(size[axis]) >> 32);
   }
 
-  template <class Other>
+  // uint16 is read in levels.
   static REGDEEP_INLINE float read(const Image& from, int64_t at) {
-    if (from.dtype == DType::kOther) return static_cast<const Other*>(from.data)[at];
+    if (from.dtype == DType::kOther) return static_cast<const std::uint8_t*>(from.data)[at];
+    if (from.dtype == DType::kUInt16) return static_cast<const std::uint16_t*>(from.data)[at];
     return from.dtype == DType::kFloat64 ? float(from.read<double>(at)) : from.read<float>(at);
   }
 
@@ -123,7 +124,7 @@ struct SampleCheck {
   REGDEEP_INLINE uint64_t pixel_votes(int64_t pixel) const {
     float sum = 0;
     for (int64_t c = 0; c < size[1]; ++c) {
-      const float value = read<std::uint16_t>(image, pixel + c * image.channel);
+      const float value = read(image, pixel + c * image.channel);
       if (!(value >= 0) || (sum += value) > 1.01f) return known(true);
     }
     return sum > 0 ? known(sum < 0.99f) : 0;

@@ -1,13 +1,12 @@
 // How the CPU cuts planes into tiles.
 #pragma once
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <cmath>
 
 #include "bilateral/args.h"
 #include "common/simd.h"
+#include "common/system.h"
 
 namespace regdeep::REGDEEP_ISA {
 
@@ -41,10 +40,9 @@ inline Tiling whole_planes(const Filter& f, bool with_border) {
   return t;
 }
 
-// A core's L2 cache, within what is usual. Some systems report 0.
+// A core's L2 cache, within what is usual.
 inline int64_t tile_bytes() {
-  static const int64_t bytes =
-      std::clamp<int64_t>(sysconf(_SC_LEVEL2_CACHE_SIZE), 1 << 19, 1 << 20);
+  static const int64_t bytes = std::clamp<int64_t>(l2_cache_bytes(), 1 << 19, 1 << 20);
   return bytes;
 }
 

@@ -157,10 +157,11 @@ Vec<T> range_inv_sigmas(const Tile<T>& tile, Vec<T> unit) {
 // Loads channels into the fields from `field` on. A lane near either end of T's range is moved away
 // from it by a power of two, which is returned, so that sums neither overflow nor are flushed.
 template <class T>
-Vec<T> load_in_range(Tile<T>& tile, const Image& image, int64_t channels, int64_t field) {
+Vec<T> load_in_range(Tile<T>& tile, const Image& image, int64_t channels, int64_t field,
+                     bool bordered = true) {
   constexpr T kHuge = sizeof(T) == 4 ? 0x1p100 : 0x1p996,
               kTiny = sizeof(T) == 4 ? 0x1p-60 : 0x1p-900;
-  const Vec<T> largest = tile.load(image, channels, field);
+  const Vec<T> largest = tile.load(image, channels, field, bordered);
   Vec<T> unit = splat<T>(1);
   bool extreme = false;
   for (int l = 0; l < tile.used; ++l) {

@@ -1,8 +1,7 @@
 // Reads tensors through the C functions of torch's stable ABI, in the library that torch has
 // loaded. They take a third of the time of DLPack's exchange table, which torch has only from 2.10
 // on.
-#include <dlfcn.h>
-
+#include "common/system.h"
 #include "common/tensor.h"
 
 namespace regdeep {
@@ -23,18 +22,18 @@ class StableAbi {
   PyTypeObject *tensor_type, *parameter_type;
   std::size_t handle_offset;
 
-  StableAbi() {
+  explicit StableAbi(const std::string& extension) : library_(extension, "aoti_torch_get_dim") {
     const py::module_ torch = py::module_::import("torch");
-    library_ = dlopen("libtorch_cpu.so", RTLD_NOLOAD | RTLD_LAZY);
     find(data, "get_data_ptr"), find(ndim, "get_dim");
     find(size, "get_sizes"), find(stride, "get_strides");
     find(dtype, "get_dtype");
-    layout = reinterpret_cast<decltype(layout)>(dlsym(library_, "aoti_torch_get_layout"));
+    library_.find(layout, "aoti_torch_get_layout");
     strided_object = py::object(torch.attr("strided")).release();
     find(device_type, "get_device_type"), find(device_index, "get_device_index");
     strided = constant("layout_strided");
     int next = 0;  // in the order of DType
-    for (const char* name : {"float32", "float64", "float16", "bfloat16", "uint8", "int64"}) {
+    for (const char* name :
+         {"float32", "float64", "float16", "bfloat16", "uint8", "uint16", "int64"}) {
       dtypes[next++] = constant(std::string("dtype_") + name);
     }
     const auto keep = [](py::object t) {
@@ -58,9 +57,9 @@ class StableAbi {
  private:
   template <class Function>
   void find(Function& function, const std::string& name) const {
-    void* const found = library_ ? dlsym(library_, ("aoti_torch_" + name).c_str()) : nullptr;
-    if (!found) throw py::import_error("regdeep_native needs torch 2.8 or later");
-    function = reinterpret_cast<Function>(found);
+    if (!library_.find(function, "aoti_torch_" + name)) {
+      throw py::import_error("regdeep_native needs torch 2.8 or later");
+    }
   }
 
   std::int32_t constant(const std::string& name) const {
@@ -80,14 +79,14 @@ class StableAbi {
     throw py::import_error("regdeep_native cannot read this torch's tensors. Upgrade it.");
   }
 
-  void* library_;
+  const TorchLibrary library_;
 };
 
 const StableAbi* abi = nullptr;
 
 }  // namespace
 
-void find_torch() { abi = new StableAbi; }
+void find_torch(const std::string& extension) { abi = new StableAbi(extension); }
 
 Handle::Handle(py::handle object) : object(object) {
   if (!object || !abi->is_tensor(object)) return;

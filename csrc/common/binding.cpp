@@ -1,6 +1,6 @@
 #include "common/binding.h"
 
-#include <sys/mman.h>
+#include "common/system.h"
 
 namespace regdeep {
 
@@ -81,15 +81,11 @@ void define(py::module_& module, const char* name, void (*function)(Call&)) {
 }
 
 void prefer_huge_pages(const Tensor& result) {
-  constexpr std::uintptr_t kPage = 2 << 20;
   const int size = result.dtype == DType::kFloat64   ? 8
                    : result.dtype == DType::kFloat32 ? 4
                    : result.dtype == DType::kUInt8   ? 1
                                                      : 2;
-  const auto first = reinterpret_cast<std::uintptr_t>(result.data);
-  const std::uintptr_t begin = round_up(first, kPage),
-                       end = (first + result.numel() * size) / kPage * kPage;
-  if (begin + kPage < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+  advise_huge_pages(result.data, result.numel() * size);
 }
 
 }  // namespace regdeep

@@ -74,7 +74,8 @@ void define(py::module_& module, const char* name, void (*function)(Call&));
 // asks for 2 MB pages: faulting in small ones can take as long as a filter.
 void prefer_huge_pages(const Tensor& result);
 
-void find_torch();
+// `extension` is as for TorchLibrary.
+void find_torch(const std::string& extension);
 void bind_bilateral(py::module_& module);
 void bind_gibbs(py::module_& module);
 void bind_joint(py::module_& module);

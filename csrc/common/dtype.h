@@ -7,7 +7,16 @@
 
 namespace regdeep {
 
-enum class DType : std::uint8_t { kFloat32, kFloat64, kFloat16, kBFloat16, kUInt8, kInt64, kOther };
+enum class DType : std::uint8_t {
+  kFloat32,
+  kFloat64,
+  kFloat16,
+  kBFloat16,
+  kUInt8,
+  kUInt16,
+  kInt64,
+  kOther
+};
 
 // The host conversions have no branches, so that loops over them vectorise.
 struct Half {
@@ -51,16 +60,19 @@ struct BFloat16 {
   REGDEEP_INLINE explicit operator float() const { return bit_cast<float>(uint32_t(bits) << 16); }
 };
 
-// A uint8 pixel, which stands for value / 255.
-struct Byte {
-  std::uint8_t bits;
+// An integer pixel, which stands for value / 255 or value / 65535.
+template <class Bits>
+struct Level {
+  static constexpr float kWhite = Bits(~0u);
+  Bits bits;
 
-  Byte() = default;
-  REGDEEP_INLINE explicit Byte(float value) {
-    bits = int(lesser(255.f, greater(0.f, value * 255.f + 0.5f)));
+  Level() = default;
+  REGDEEP_INLINE explicit Level(float value) {
+    bits = int(lesser(float(kWhite), greater(0.f, value * kWhite + 0.5f)));
   }
-  REGDEEP_INLINE explicit operator float() const { return float(int(bits)) * (1.f / 255.f); }
+  REGDEEP_INLINE explicit operator float() const { return float(int(bits)) * (1.f / kWhite); }
 };
+using Byte = Level<std::uint8_t>;
 
 // The type that arithmetic on a stored type is done in.
 template <class Stored>
@@ -77,6 +89,8 @@ REGDEEP_INLINE void visit_stored(void* data, DType dtype, Visit visit) {
       visit(static_cast<Half*>(data));
     } else if (dtype == DType::kBFloat16) {
       visit(static_cast<BFloat16*>(data));
+    } else if (dtype == DType::kUInt16) {
+      visit(static_cast<Level<std::uint16_t>*>(data));
     } else {
       visit(static_cast<Byte*>(data));
     }

@@ -17,6 +17,14 @@
 #define REGDEEP_UNROLL _Pragma("GCC unroll 16")
 #define REGDEEP_ROLLED
 #endif
+// After a lambda's parameters. Without it, clang leaves a large lambda out of line.
+#define REGDEEP_INLINE_LAMBDA __attribute__((always_inline))
+// Before a loop whose iterations do not depend on each other through memory.
+#ifdef __clang__
+#define REGDEEP_INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
+#else
+#define REGDEEP_INDEPENDENT _Pragma("GCC ivdep")
+#endif
 
 namespace regdeep {
 

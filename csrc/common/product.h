@@ -236,6 +236,9 @@ class Panels {
 #elif defined(__AVX2__)
     if constexpr (sizeof(T) == 4) return _mm256_fmadd_ps(a, splat(b), c);
     if constexpr (sizeof(T) == 8) return _mm256_fmadd_pd(a, splat(b), c);
+#elif defined(__aarch64__)
+    if constexpr (sizeof(T) == 4) return vfmaq_n_f32(c, a, b);
+    if constexpr (sizeof(T) == 8) return vfmaq_n_f64(c, a, b);
 #else
     return a * b + c;
 #endif

@@ -3,6 +3,8 @@
 
 #if defined(__x86_64__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #include <memory>
@@ -16,6 +18,8 @@ namespace regdeep::REGDEEP_ISA {
 constexpr int kVectorBytes = 64, kRegisters = 32;
 #elif defined(__AVX2__)
 constexpr int kVectorBytes = 32, kRegisters = 16;
+#elif defined(__aarch64__)
+constexpr int kVectorBytes = 16, kRegisters = 32;
 #else
 constexpr int kVectorBytes = 16, kRegisters = 16;
 #endif
@@ -68,6 +72,21 @@ REGDEEP_INLINE Vec<float> greater(Vec<float> a, Vec<float> b) {
 REGDEEP_INLINE Vec<float> lesser(Vec<float> a, Vec<float> b) { return _mm256_min_ps(b, a); }
 REGDEEP_INLINE Vec<float> greater(Vec<float> a, Vec<float> b) { return _mm256_max_ps(b, a); }
 #endif
+
+// The 64-bit products of the lower halves of each lane.
+REGDEEP_INLINE Vec<uint64_t> low_products(Vec<uint64_t> a, Vec<uint64_t> b) {
+#if defined(__AVX512F__)
+  return Vec<uint64_t>(_mm512_maskz_mul_epu32(0xff, __m512i(a), __m512i(b)));
+#elif defined(__AVX2__)
+  return Vec<uint64_t>(_mm256_mul_epu32(__m256i(a), __m256i(b)));
+#elif defined(__x86_64__)
+  return Vec<uint64_t>(_mm_mul_epu32(__m128i(a), __m128i(b)));
+#elif defined(__aarch64__)
+  return vmull_u32(vmovn_u64(a), vmovn_u64(b));
+#else
+  return (a & 0xffffffff) * (b & 0xffffffff);
+#endif
+}
 
 // Interleaves the lower (kHalf = 0) or upper halves of a and b.
 template <int kHalf, class V, int... kLane>

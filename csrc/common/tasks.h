@@ -51,6 +51,8 @@ class Tasks {
       if (spins > kSpins) idle();
 #if defined(__x86_64__)
       __builtin_ia32_pause();
+#elif defined(__aarch64__)
+      asm volatile("isb");  // `yield` takes no time on most cores
 #endif
     }
   }

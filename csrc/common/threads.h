@@ -1,10 +1,10 @@
-// Parallel loops on OpenMP's pool, which is torch's: torch loads libgomp first.
+// Parallel loops on torch's pool of threads.
 #pragma once
 
-#include <omp.h>
-
+#include <atomic>
 #include <exception>
 
+#include "common/pool.h"
 #include "common/portable.h"
 
 namespace regdeep::REGDEEP_ISA {
@@ -26,9 +26,7 @@ struct Team {
   }
   // Work that waits must not throw.
   void wait() const {
-    if (size > 1) {
-#pragma omp barrier
-    }
+    if (size > 1) pool::barrier();
   }
 };
 
@@ -37,18 +35,22 @@ template <class Work>
 void parallel_team(int64_t threads, Work work) {
   // One thread never enters OpenMP, whose pool does not survive a DataLoader's fork.
   if (threads <= 1) return work(Team{0, 1});
-  std::exception_ptr failure;
-  // The whole team starts even for less work: libgomp stops and restarts threads otherwise.
-#pragma omp parallel num_threads(threads)
-  {
+  struct Region {
+    Work& work;
+    std::atomic<bool> failed = false;
+    std::exception_ptr failure = nullptr;
+  } region{work};
+  const auto enter = [](void* shared, int member, int size) noexcept {
+    Region& region = *static_cast<Region*>(shared);
     try {
-      work(Team{omp_get_thread_num(), omp_get_num_threads()});
+      region.work(Team{member, size});
     } catch (...) {
-#pragma omp critical(regdeep_failure)
-      failure = std::current_exception();
+      if (!region.failed.exchange(true)) region.failure = std::current_exception();
     }
-  }
-  if (failure) std::rethrow_exception(failure);
+  };
+  // The whole team starts even for less work: libgomp stops and restarts threads otherwise.
+  pool::run(int(threads), enter, &region);
+  if (region.failure) std::rethrow_exception(region.failure);
 }
 
 // Splits [0, count) into one even range a thread, and calls work(begin, end) on each.

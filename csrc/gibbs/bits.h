@@ -14,6 +14,9 @@ REGDEEP_INLINE uint32_t lanes_below(Vec<T> a, Vec<T> b) {
 #elif defined(__AVX2__)
   if constexpr (sizeof(T) == 4) return _mm256_movemask_ps(__m256(a < b));
   if constexpr (sizeof(T) == 8) return _mm256_movemask_pd(__m256d(a < b));
+#elif defined(__aarch64__)
+  if constexpr (sizeof(T) == 4) return vaddvq_u32(vcltq_f32(a, b) & uint32x4_t{1, 2, 4, 8});
+  if constexpr (sizeof(T) == 8) return vaddvq_u64(vcltq_f64(a, b) & uint64x2_t{1, 2});
 #else
   uint32_t bits = 0;
   for (int l = 0; l < kLanes<T>; ++l) bits |= uint32_t(a[l] < b[l]) << l;
@@ -27,6 +30,8 @@ REGDEEP_INLINE Vec<float> least(Vec<float> a, Vec<float> b) {
   return _mm512_maskz_min_ps(0xffff, a, b);
 #elif defined(__AVX2__)
   return _mm256_min_ps(a, b);
+#elif defined(__aarch64__)
+  return vminq_f32(a, b);
 #else
   return lesser(a, b);
 #endif
@@ -36,6 +41,8 @@ REGDEEP_INLINE Vec<float> most(Vec<float> a, Vec<float> b) {
   return _mm512_maskz_max_ps(0xffff, a, b);
 #elif defined(__AVX2__)
   return _mm256_max_ps(a, b);
+#elif defined(__aarch64__)
+  return vmaxq_f32(a, b);
 #else
   return greater(a, b);
 #endif

@@ -31,27 +31,20 @@ struct VectorMultiply {
   using Words = Vec<uint32_t>;
   using Wide = Vec<uint64_t>;
 
-  // The 64-bit products of the even words with b.
-  static REGDEEP_INLINE Wide even_products(Wide a, uint32_t b) {
-#if defined(__AVX512F__)
-    return Wide(_mm512_maskz_mul_epu32(0xff, __m512i(a), _mm512_set1_epi32(b)));
-#elif defined(__AVX2__)
-    return Wide(_mm256_mul_epu32(__m256i(a), _mm256_set1_epi32(b)));
-#elif defined(__x86_64__)
-    return Wide(_mm_mul_epu32(__m128i(a), _mm_set1_epi32(b)));
-#else
-    return (a & 0xffffffff) * b;
-#endif
-  }
-
   REGDEEP_INLINE void operator()(Words a, uint32_t b, Words& high, Words& low) const {
-    const Wide even = even_products(Wide(a), b), odd = even_products(Wide(a) >> 32, b);
+#if defined(__aarch64__)
+    const uint64x2_t first = vmull_n_u32(vget_low_u32(a), b), second = vmull_high_n_u32(a, b);
+    high = vuzp2q_u32(Words(first), Words(second));
+#else
+    const Wide factor = Wide(splat(b));
+    const Wide even = low_products(Wide(a), factor), odd = low_products(Wide(a) >> 32, factor);
 #if defined(__AVX512F__)
     high = Words(_mm512_mask_shuffle_epi32(__m512i(odd), 0x5555, __m512i(even), _MM_PERM_CDAB));
 #elif defined(__AVX2__)
     high = Words(_mm256_blend_epi32(__m256i(even >> 32), __m256i(odd), 0xaa));
 #else
     high = Words((even >> 32) | (odd & 0xffffffff00000000));
+#endif
 #endif
     low = a * b;
   }

@@ -81,7 +81,7 @@ class Feedback {
       tabulate<kBits>(rows + first, columns, units);
       const int64_t leaf = ((panel - strip.first) * kColumns + first) / kLeaf;
       const std::uint8_t* code = &codes_[leaf * chains_ * kGroups];
-      const auto look_up = [&](const int groups) __attribute__((always_inline)) {
+      const auto look_up = [&](const int groups) REGDEEP_INLINE_LAMBDA {
         for (int64_t c = 0; c < strip.chains; ++c, code += kGroups) {
           V sum[kWide];
           REGDEEP_UNROLL for (int k = 0; k < kWide; ++k) sum[k] = first ? sums[c * kWide + k] : V{};

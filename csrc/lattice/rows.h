@@ -55,7 +55,7 @@ class PixelRows {
     const Planes& in = args_.values;
     const T* const scale = scales();
     const int whole = in.pixel == 1 ? count / kLanes<T> * kLanes<T> : 0;
-    const auto plane = [&](int64_t c, int i) __attribute__((always_inline)) {
+    const auto plane = [&](int64_t c, int i) REGDEEP_INLINE_LAMBDA {
       const V factor = scale ? load(scale + i) : splat<T>(1);
       if (c >= in.channels) return args_.counts && c == in.channels ? factor : V{};
       const T* const from = in.at<T>(sample_, c, first_ + i);
@@ -102,7 +102,7 @@ class PixelRows {
     }
     const bool planar = out.pixel == 1 && (!base.data || base.pixel == 1);
     const int whole = planar ? count / kLanes<T> * kLanes<T> : 0;
-    const auto put = [&](int64_t c, int i, V value) __attribute__((always_inline)) {
+    const auto put = [&](int64_t c, int i, V value) REGDEEP_INLINE_LAMBDA {
       if (c >= out.channels) return;
       T* const to = out.at<T>(sample_, c, first_ + i);
       __builtin_prefetch(to + ahead_, 1);
@@ -141,31 +141,33 @@ class PixelRows {
   // Adds each row, weighted and times any factor, to its corners.
   __attribute__((noinline)) void scatter(const Corners<T> corners, T* table,
                                          const T* factors = nullptr) const {
-    each_unrolled(corners.count, [&](auto piece, auto pieces, int64_t column, auto each) {
-      using Piece = decltype(piece);
-      constexpr int kPieces = decltype(pieces)::value;
-      const int64_t width = width_, pitch = pitch_;
-      const T* from = row(0) + column;
-      for (int64_t i = 0, n = count; i < n; ++i, from += pitch) {
-        fetch_ahead(corners, i);
-        Piece own[kPieces];
-        const T factor = factors ? factors[i] : 1;
-        REGDEEP_UNROLL for (int k = 0; k < kPieces; ++k) own[k] =
-            factor * pieces_at<Piece>(from)[k];
-        for (int r = 0; r < each; ++r) {
-          const int64_t j = i + r * kBlockPixels;
-          Piece* const to = pieces_at<Piece>(table + column + corners.row[j] * width);
-          const T weight = corners.weight[j];
-          REGDEEP_UNROLL for (int k = 0; k < kPieces; ++k) to[k] += weight * own[k];
-        }
-      }
-    });
+    each_unrolled(corners.count,
+                  [&](auto piece, auto pieces, int64_t column, auto each) REGDEEP_INLINE_LAMBDA {
+                    using Piece = decltype(piece);
+                    constexpr int kPieces = decltype(pieces)::value;
+                    const int64_t width = width_, pitch = pitch_;
+                    const T* from = row(0) + column;
+                    for (int64_t i = 0, n = count; i < n; ++i, from += pitch) {
+                      fetch_ahead(corners, i);
+                      Piece own[kPieces];
+                      const T factor = factors ? factors[i] : 1;
+                      REGDEEP_UNROLL for (int k = 0; k < kPieces; ++k) own[k] =
+                          factor * pieces_at<Piece>(from)[k];
+                      for (int r = 0; r < each; ++r) {
+                        const int64_t j = i + r * kBlockPixels;
+                        Piece* const to = pieces_at<Piece>(table + column + corners.row[j] * width);
+                        const T weight = corners.weight[j];
+                        REGDEEP_UNROLL for (int k = 0; k < kPieces; ++k) to[k] += weight * own[k];
+                      }
+                    }
+                  });
   }
 
   // Sets each row to the weighted sum of its corners or, with factors, adds that times its factor.
   __attribute__((noinline)) void gather(const Corners<T> corners, const T* table,
                                         const T* factors = nullptr) {
-    each_unrolled(corners.count, [&](auto piece, auto pieces, int64_t column, auto each) {
+    each_unrolled(corners.count, [&](auto piece, auto pieces, int64_t column,
+                                     auto each) REGDEEP_INLINE_LAMBDA {
       using Piece = decltype(piece);
       constexpr int kPieces = decltype(pieces)::value;
       const int64_t width = width_, pitch = pitch_;
@@ -240,7 +242,7 @@ class PixelRows {
   // each_strip, which also gives visit the corners: as a constant where they are usual.
   template <class Visit>
   REGDEEP_INLINE void each_unrolled(int corners, Visit visit) const {
-    each_strip<T>(width_, [&](auto piece, auto pieces, int64_t column) {
+    each_strip<T>(width_, [&](auto piece, auto pieces, int64_t column) REGDEEP_INLINE_LAMBDA {
       if constexpr (sizeof(T) == 4 && kVectorBytes >= 32) {
         if (corners == 6) return visit(piece, pieces, column, Constant<6>());
         if (corners == 4 && sizeof piece == 16) return visit(piece, pieces, column, Constant<4>());
@@ -254,7 +256,7 @@ class PixelRows {
   // shuffles a row.
   template <class Combine>
   REGDEEP_INLINE void fold_rows(V* results, Combine combine) const {
-    each_strip<T>(width_, [&](auto piece, auto pieces, int64_t column) {
+    each_strip<T>(width_, [&](auto piece, auto pieces, int64_t column) REGDEEP_INLINE_LAMBDA {
       using Piece = decltype(piece);
       constexpr int kPieces = decltype(pieces)::value, kEach = sizeof(Piece) / sizeof(T);
       constexpr auto lanes = std::make_integer_sequence<int, kEach>();

@@ -227,7 +227,7 @@ void update_by_entries(const EntryUpdate& update, const Context& context) {
     using T = decltype(t);
     const PaddedRows<T> partner(update.partner, x.columns, atoms);
     tasks.share(runs.count(), [&] {
-      const FlushDenormals flush;
+      [[maybe_unused]] const FlushDenormals flush;
       EntryRow<T> solver(update, partner, longest, tasks);
       for (int64_t run; tasks.take(run);) {
         const int64_t end = runs.first_row(run + 1);

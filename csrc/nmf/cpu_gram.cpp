@@ -128,7 +128,7 @@ void update_by_gram(const GramUpdate& update, const Context& context) {
     const int64_t work = Block::kGroups * a.atoms * (a.atoms * a.sweeps + 32);
     const int64_t rows = ceil_div(kFactorTask, work) * Block::kRows;
     tasks.share(ceil_div(a.rows, rows), [&] {
-      const FlushDenormals flush;
+      [[maybe_unused]] const FlushDenormals flush;
       Block block(update, tasks);
       for (int64_t task; tasks.take(task);) {
         const int64_t end = lesser(a.rows, (task + 1) * rows);

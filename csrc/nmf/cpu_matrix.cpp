@@ -45,7 +45,7 @@ void multiply_stored(const EntryProduct& a, Tasks& tasks) {
   constexpr int64_t kTogether = 64;
   const RowRuns runs(x, 8, blocked ? kTogether * x.count / x.rows : kFactorTask / vectors);
   tasks.share(runs.count(), [&] {
-    const FlushDenormals flush;
+    [[maybe_unused]] const FlushDenormals flush;
     Scratch<T> sums(kTogether * partner.width);
     const int32_t* next[kTogether];
     const auto multiply = [&](int64_t first, int64_t rows) {
@@ -55,9 +55,9 @@ void multiply_stored(const EntryProduct& a, Tasks& tasks) {
         if (blocked) tasks.check();
         for (int64_t r = 0; r < rows; ++r) {
           const int32_t *const begin = next[r], *const end = x.sites + x.starts[first + r + 1];
-          next[r] = blocked
-                        ? std::lower_bound(begin, begin + lesser(end - begin, span), site + span)
-                        : end;
+          next[r] = blocked ? std::lower_bound(begin, begin + lesser<int64_t>(end - begin, span),
+                                               site + span)
+                            : end;
           for (int64_t v = 0; v < vectors; v += 4) {
             kAdd[lesser<int64_t>(vectors - v, 4) - 1](
                 begin, static_cast<const T*>(x.values) + (begin - x.sites), next[r] - begin,

@@ -208,7 +208,9 @@ class TableBuilder {
   };
 
   bool read(py::handle object, Tensor& t) const {
-    if (!t.read(object) || t.dtype == DType::kOther || t.dtype == DType::kUInt8) return false;
+    if (!t.read(object) || t.dtype == DType::kOther || t.dtype == DType::kUInt8 ||
+        t.dtype == DType::kUInt16)
+      return false;
     if (!device_of_.is_none()) t.device = device_of_(object).cast<int64_t>();
     return !(reinterpret_cast<std::uintptr_t>(t.data) & (element_bytes(t.dtype) - 1));
   }

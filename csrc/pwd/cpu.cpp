@@ -66,8 +66,7 @@ REGDEEP_INLINE void narrow_block(const float* from, Stored* to, float* residual 
       if constexpr (Update::kResidual) store(residual + i, exact - widen_16_bits(to + i));
     }
   } else {
-#pragma GCC ivdep
-    for (int64_t i = 0; i < kBlock; ++i) Update::keep(i, from[i], to, residual);
+    REGDEEP_INDEPENDENT for (int64_t i = 0; i < kBlock; ++i) Update::keep(i, from[i], to, residual);
   }
 }
 
@@ -75,13 +74,11 @@ template <class Update>
 REGDEEP_INLINE void move_block(const Update& update, int64_t begin, float* w, const float* g,
                                float* first, float* second, float* peak) {
   if (update.looks_ahead()) {
-#pragma GCC ivdep
-    for (int64_t i = 0; i < kBlock; ++i) {
+    REGDEEP_INDEPENDENT for (int64_t i = 0; i < kBlock; ++i) {
       w[i] = update.moved(begin + i, w[i], g[i], first, second, peak);
     }
   } else {
-#pragma GCC ivdep
-    for (int64_t i = 0; i < kBlock; ++i) {
+    REGDEEP_INDEPENDENT for (int64_t i = 0; i < kBlock; ++i) {
       const float gradient = Update::kGrad ? g[i] : 0;
       w[i] = update.template moved<false>(begin + i, w[i], gradient, first, second, peak);
     }
@@ -118,8 +115,7 @@ REGDEEP_INLINE void update_block(const Update& update, int64_t begin, Stored* pa
     return narrow_block<Update>(w, param + begin);
   }
 #endif
-#pragma GCC ivdep
-  for (int64_t i = 0; i < kBlock; ++i) {
+  REGDEEP_INDEPENDENT for (int64_t i = 0; i < kBlock; ++i) {
     update(begin + i, param, grad, first, second, peak, residual);
   }
 }
@@ -145,8 +141,7 @@ __attribute__((noinline)) void update_span(const Update update, const StepTensor
     if constexpr (Update::kResidual) prefetch_block<float>(soon.residual, at);
     update_block(update, begin, param, grad, first, second, peak, residual);
   }
-#pragma GCC ivdep
-  for (int64_t i = begin; i < span.end; ++i) {
+  REGDEEP_INDEPENDENT for (int64_t i = begin; i < span.end; ++i) {
     update(i, param, grad, first, second, peak, residual);
   }
   if (!update.unscales) return;
@@ -175,12 +170,11 @@ __attribute__((noinline)) void perturb_span(const Perturbation noise, Span span)
       }
     }
     if (noise.has_residual()) {
-#pragma GCC ivdep
-      for (int64_t i = 0; i < count; ++i) noise.template add<true>(begin + i, normals[skipped + i]);
+      REGDEEP_INDEPENDENT for (int64_t i = 0; i < count; ++i)
+          noise.template add<true>(begin + i, normals[skipped + i]);
     } else {
-#pragma GCC ivdep
-      for (int64_t i = 0; i < count; ++i)
-        noise.template add<false>(begin + i, normals[skipped + i]);
+      REGDEEP_INDEPENDENT for (int64_t i = 0; i < count; ++i)
+          noise.template add<false>(begin + i, normals[skipped + i]);
     }
   }
 }

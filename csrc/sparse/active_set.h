@@ -95,7 +95,8 @@ class ActiveSet {
       join(j, step, pivot, target);
     }
     T* const scaled = static_cast<T*>(a.scaled_codes) + signal * a.compact.capacity;
-    Lanes::each(count, [&](int i) { scaled[i] = T(correlation[i] * a.lengths[members[i]]); });
+    Lanes::each_scalar(count,
+                       [&](int i) { scaled[i] = T(correlation[i] * a.lengths[members[i]]); });
     if (a.labels) {
       const double sum = Lanes::dot(code, group_directions(), count);
       Lanes::each(1, [&](int) { a.group_grad[signal] = -sum; });
@@ -147,7 +148,7 @@ class ActiveSet {
   // The members' rows in `a.gram`.
   REGDEEP_DEVICE const int* gram_rows() const {
     if (!kOnDemand) return members;
-    Lanes::each(count, [&](int i) { best_members[i] = slots[members[i]]; });
+    Lanes::each_scalar(count, [&](int i) { best_members[i] = slots[members[i]]; });
     return best_members;
   }
 
@@ -289,7 +290,7 @@ class ActiveSet {
   // Every step lowers the objective, unless rounding has ruined M. Returns by how much it has
   // risen, and if that is above zero, brings back the best code.
   REGDEEP_DEVICE double keep_best() {
-    Lanes::each(count, [&](int i) {
+    Lanes::each_scalar(count, [&](int i) {
       const int j = members[i];
       const double ridge = a.ridge ? a.ridge[j] * gain[j] * gain[j] : 0;
       overlap[i] =
@@ -323,7 +324,7 @@ class ActiveSet {
     Lanes::each(width, [&](int f) { known[f] = f < a.features; });
     if (mask) Lanes::each(int(a.features), [&](int f) { known[f] = mask[f] != 0; });
     seen = Lanes::nonzeros(known, width, places, weights);
-    Lanes::each(seen, [&](int i) { places[width + i] = places[seen - 1 - i]; });
+    Lanes::each_scalar(seen, [&](int i) { places[width + i] = places[seen - 1 - i]; });
     Lanes::each(atoms, [&](int j) { gain[j] = mask ? 0 : 1; });
     if (!mask) return;
     Lanes::subtract_rows(gain, static_cast<const T*>(a.squares), atoms, places, weights, seen,
@@ -333,7 +334,7 @@ class ActiveSet {
 
   REGDEEP_DEVICE void measure_residual() {
     const T* const x = static_cast<const T*>(a.input) + signal * width;
-    Lanes::each(count, [&](int i) { overlap[i] = code[i] * gain_of(members[i]); });
+    Lanes::each_scalar(count, [&](int i) { overlap[i] = code[i] * gain_of(members[i]); });
     Lanes::subtract_atoms(x, atom(0), width, members, overlap, count, residual);
     if (kDirect && a.mask) Lanes::each(width, [&](int f) { residual[f] *= known[f]; });
     // With what rounding the code to T will add.
@@ -345,7 +346,7 @@ class ActiveSet {
     if constexpr (kDirect) {
       // The order turns round, so that a step begins with the columns that are still in the cache.
       int* const order = places + (turned = !turned) * width;
-      Lanes::each(seen, [&](int i) { weights[i] = T(-residual[order[i]]); });
+      Lanes::each_scalar(seen, [&](int i) { weights[i] = T(-residual[order[i]]); });
       Lanes::each(atoms, [&](int j) { correlation[j] = 0; });
       Lanes::subtract_rows(correlation, static_cast<const T*>(a.columns), atoms, order, weights,
                            seen, correlation);
@@ -376,15 +377,15 @@ class ActiveSet {
     if constexpr (kDirect) {
       if (!kSearching) load_probe(j);
       Lanes::products(probe, atom(0), width, members, count, mixture);
-      Lanes::each(padded,
-                  [&](int i) { mixture[i] = i < count ? mixture[i] * gain[members[i]] : 0; });
+      Lanes::each_scalar(
+          padded, [&](int i) { mixture[i] = i < count ? mixture[i] * gain[members[i]] : 0; });
       length = Lanes::dot(probe, probe, width);
     } else {
       // G is symmetric, and a search has the members' rows in the cache.
       const T* const gram = static_cast<const T*>(a.gram);
       const T* const own = gram + int64_t(kOnDemand ? slots[j] : j) * atoms;
       const int* const rows = gram_rows();
-      Lanes::each(padded, [&](int i) {
+      Lanes::each_scalar(padded, [&](int i) {
         mixture[i] = i >= count   ? 0
                      : kSearching ? gram[int64_t(rows[i]) * atoms + j]
                                   : own[members[i]];
@@ -408,7 +409,8 @@ class ActiveSet {
   // Each row of M is zero from `count` to the next multiple of 8.
   REGDEEP_DEVICE void join(int j, double value, double pivot, double sign) {
     const double size = 1 / std::sqrt(pivot);
-    if (count % 8 == 0) Lanes::each(8 * count, [&](int i) { row(i / 8)[count + i % 8] = 0; });
+    if (count % 8 == 0)
+      Lanes::each_scalar(8 * count, [&](int i) { row(i / 8)[count + i % 8] = 0; });
     Lanes::each(int(round_up(count + 1, 8)), [&](int i) {
       row(count)[i] = i < count ? -size * mixture[i] : i == count ? size : 0;
     });
@@ -420,7 +422,7 @@ class ActiveSet {
   // A reflection gathers column p of M in the last row. Without both, M factors the rest.
   REGDEEP_DEVICE void leave(int p) {
     const int last = count - 1, padded = int(round_up(count, 8));
-    Lanes::each(count, [&](int r) { overlap[r] = row(r)[p]; });
+    Lanes::each_scalar(count, [&](int r) { overlap[r] = row(r)[p]; });
     const double corner = overlap[last];
     const double length = std::copysign(std::sqrt(Lanes::dot(overlap, overlap, count)), corner);
     Lanes::each(1, [&](int) { overlap[last] = corner + length; });
@@ -430,7 +432,7 @@ class ActiveSet {
       double* const to = row(r);
       Lanes::each(padded, [&](int i) { to[i] -= share * mixture[i]; });
     }
-    Lanes::each(last, [&](int r) { row(r)[p] = row(r)[last], row(r)[last] = 0; });
+    Lanes::each_scalar(last, [&](int r) { row(r)[p] = row(r)[last], row(r)[last] = 0; });
     Lanes::each(1, [&](int) {
       threshold[members[p]] = T(penalty(members[p], 1 / scale));
       members[p] = members[last], code[p] = code[last], signs[p] = signs[last];

@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "common/kernels.h"
+#include "common/processor.h"
 #include "common/strips.h"
 #include "common/tasks.h"
 #include "sparse/few_atoms.h"
@@ -15,13 +16,7 @@ namespace regdeep::REGDEEP_ISA {
 namespace {
 
 // Two choices below were tuned on an Ice Lake, and their alternatives on Zen 5. The bits agree.
-REGDEEP_INLINE bool is_intel_avx512() {
-#ifdef __AVX512F__
-  return __builtin_cpu_is("intel");
-#else
-  return false;
-#endif
-}
+REGDEEP_INLINE bool is_intel_avx512() { return kVectorBytes == 64 && processor.is_intel; }
 
 struct VectorLanes {
   // A solver calls this with its multiply-adds. One step is too short to read the clock for.
@@ -37,6 +32,11 @@ struct VectorLanes {
   template <class Work>
   static REGDEEP_INLINE void each(int count, Work work) {
 #pragma omp simd
+    for (int i = 0; i < count; ++i) work(i);
+  }
+  // For work that gathers, scatters or has a loop of its own, which vectors do not speed up.
+  template <class Work>
+  static REGDEEP_INLINE void each_scalar(int count, Work work) {
     for (int i = 0; i < count; ++i) work(i);
   }
 
@@ -111,7 +111,6 @@ struct VectorLanes {
   template <class Test>
   static REGDEEP_INLINE bool any(int count, Test test) {
     int64_t found = 0;
-#pragma omp simd reduction(| : found)
     for (int i = 0; i < count; ++i) found |= test(i);
     return found;
   }

@@ -28,6 +28,10 @@ struct WarpLanes {
     REGDEEP_ROLLED for (int i = lane(); i < count; i += kWarp) work(i);
     __syncwarp();  // what it wrote can be read
   }
+  template <class Work>
+  static __device__ __forceinline__ void each_scalar(int count, Work work) {
+    each(count, work);
+  }
 
   template <class T>
   static __device__ __forceinline__ T dot(const T* a, const T* b, int count) {

@@ -41,8 +41,10 @@ class FewAtoms {
   // Nearly dependent atoms leave every signal doubtful, as does a value that is not finite.
   void solve(const Context& context) const {
     if (!sound) return void(std::fill_n(a.outcomes, a.signals, kDoubtful));
+    const std::array solvers = {&FewAtoms::solve_blocks<1>, &FewAtoms::solve_blocks<2>,
+                                &FewAtoms::solve_blocks<kFewAtoms>};
     Tasks(context).ranges(ceil_div(a.signals, n), 1024, [&](int64_t begin, int64_t end) {
-      for (int64_t block = begin; block < end; ++block) solve_block(block * n);
+      (this->*solvers[atoms - 1])(begin, end);
     });
   }
 
@@ -76,52 +78,60 @@ class FewAtoms {
     return true;
   }
 
+  // With the number of atoms as a constant, a block's vectors stay in registers.
+  template <int kAtoms>
+  void solve_blocks(int64_t begin, int64_t end) const {
+    for (int64_t block = begin; block < end; ++block) solve_block<kAtoms>(block * n);
+  }
+
+  template <int kAtoms>
   REGDEEP_INLINE void solve_block(int64_t first) const {
     const T* const input = static_cast<const T*>(a.input);
-    V targets[kFewAtoms] = {}, best[kFewAtoms] = {}, least = splat(kUnbounded), failed = {};
+    V targets[kAtoms] = {}, best[kAtoms] = {}, least = splat(kUnbounded), failed = {};
     for (int f = 0; f < a.features; ++f) {
       V x;
       REGDEEP_UNROLL for (int l = 0; l < n; ++l) {
         x[l] = input[lesser(first + l, a.signals - 1) * a.features + f];
       }
-      for (int i = 0; i < atoms; ++i) targets[i] += x * double(atom(i)[f]);
+      REGDEEP_UNROLL for (int i = 0; i < kAtoms; ++i) targets[i] += x * double(atom(i)[f]);
     }
     for (const Pattern& p : patterns) {
-      V code[kFewAtoms] = {}, violation = {};
-      for (int j = 0; j < atoms; ++j) {
+      V code[kAtoms] = {}, violation = {};
+      REGDEEP_UNROLL for (int j = 0; j < kAtoms; ++j) {
         const V target = targets[j] - p.signs[j] * a.penalty[j];
-        REGDEEP_UNROLL for (int i = 0; i < kFewAtoms; ++i) code[i] += p.inverse[i][j] * target;
+        REGDEEP_UNROLL for (int i = 0; i < kAtoms; ++i) code[i] += p.inverse[i][j] * target;
       }
-      for (int j = 0; j < atoms; ++j) {
+      REGDEEP_UNROLL for (int j = 0; j < kAtoms; ++j) {
         V correlation = targets[j];
-        REGDEEP_UNROLL for (int i = 0; i < kFewAtoms; ++i) correlation -= gram[j][i] * code[i];
+        REGDEEP_UNROLL for (int i = 0; i < kAtoms; ++i) correlation -= gram[j][i] * code[i];
         const V excess = (a.positive ? correlation : magnitude<double>(correlation)) - a.penalty[j];
         violation = greater(violation, p.signs[j] == 0 ? excess : -p.signs[j] * code[j]);
         failed += 0 * correlation;
       }
-      REGDEEP_UNROLL for (int i = 0; i < kFewAtoms; ++i) {
+      REGDEEP_UNROLL for (int i = 0; i < kAtoms; ++i) {
         best[i] = violation < least ? code[i] : best[i];
       }
       least = lesser(least, violation);
     }
-    for (int i = 0; i < atoms; ++i) {
+    REGDEEP_UNROLL for (int i = 0; i < kAtoms; ++i) {
       best[i] = (a.positive ? greater(best[i], V{}) : best[i]) / a.lengths[i];
       failed = magnitude<double>(best[i]) <= a.largest ? failed : splat(kUnbounded);
     }
     for (int l = 0; l < n && first + l < a.signals; ++l) {
       a.outcomes[first + l] = failed[l] == 0 ? kSolved : kDoubtful;
-      write(first + l, [&](int i) { return T(best[i][l]); });
+      write<kAtoms>(first + l, [&](int i) { return T(best[i][l]); });
     }
   }
 
-  template <class Value>
+  template <int kAtoms, class Value>
   REGDEEP_INLINE void write(int64_t signal, Value value) const {
     if (a.dense) {
-      for (int i = 0; i < atoms; ++i) static_cast<T*>(a.dense)[signal * atoms + i] = value(i);
+      REGDEEP_UNROLL for (int i = 0; i < kAtoms;
+                          ++i) static_cast<T*>(a.dense)[signal * kAtoms + i] = value(i);
       return;
     }
     int count = 0;
-    for (int i = 0; i < atoms; ++i) {
+    REGDEEP_UNROLL for (int i = 0; i < kAtoms; ++i) {
       const int64_t place = signal * a.compact.capacity + count;
       a.compact.atoms[place] = i, static_cast<T*>(a.compact.values)[place] = value(i);
       count += value(i) != 0;

@@ -52,7 +52,7 @@ class GroupLasso {
       if (grew) gather();
       // A set that is likely to change again is not worth solving well.
       residual = descend(whole || !grew ? goal : greater(goal, kRough * violation));
-      Lanes::each(size, [&](int i) { code[indices(kMembers)[i]] = array(kLast)[i]; });
+      Lanes::each_scalar(size, [&](int i) { code[indices(kMembers)[i]] = array(kLast)[i]; });
       finished = whole && !(residual > goal);
       if (finished) break;
       correlate(code, target(), static_cast<const T*>(a.gram), atoms, correlation);
@@ -154,7 +154,7 @@ class GroupLasso {
       scores[j] = code[j] == 0 ? excess : 0;
     });
     const int* const starts = indices(kAllStarts);
-    Lanes::each(all_groups, [&](int g) {
+    Lanes::each_scalar(all_groups, [&](int g) {
       const int begin = starts[g];
       const int count = (g + 1 < all_groups ? starts[g + 1] : int(a.real_atoms)) - begin;
       if (Lanes::squares(code + begin, count) == 0)
@@ -187,7 +187,7 @@ class GroupLasso {
     size = Lanes::nonzeros(array(kChosen), atoms, members, array(kValues));
     const int width = int(round_up(size, 16));
     const auto copy = [&](const T* from, T* to) {
-      Lanes::each(size, [&](int i) { to[i] = from[members[i]]; });
+      Lanes::each_scalar(size, [&](int i) { to[i] = from[members[i]]; });
       Lanes::each(width - size, [&](int i) { to[size + i] = 0; });
     };
     copy(target(), array(kTarget));
@@ -226,7 +226,7 @@ class GroupLasso {
       const T step = 1 / curvature;
       Lanes::each(
           width, [&](int j) { next[j] = soft(y[j] + step * y_correlation[j], step * penalty[j]); });
-      Lanes::each(groups, [&](int g) {
+      Lanes::each_scalar(groups, [&](int g) {
         const int count = (g + 1 < groups ? starts[g + 1] : size) - starts[g];
         shrink_group(next + starts[g], array(kWeights) + starts[g], count, step);
       });

@@ -37,7 +37,9 @@ REGDEEP_INLINE void store_lane_sums(T* to, const Vec<T>* sums) {
     constexpr auto lanes = std::make_integer_sequence<int, kLanes<T>>();
     return zip<0>(a, b, lanes) + zip<1>(a, b, lanes);
   };
-  if constexpr (kTileAtoms == 4) {
+  if constexpr (kTileAtoms == 2 * kLanes<T>) {
+    store(to, merge(sums[0], sums[1])), store(to + 2, merge(sums[2], sums[3]));
+  } else if constexpr (kTileAtoms == 4) {
     fold_into(to, merge(merge(sums[0], sums[2]), merge(sums[1], sums[3])));
   } else {
     fold_into(to, merge(sums[0], sums[1]));
@@ -117,14 +119,7 @@ inline uint64_t fingerprint_of(const void* data, int64_t bytes, uint64_t seed) {
   }();
   const auto term = [](const void* from, int64_t place) {
     const Words words = load(static_cast<const uint32_t*>(from)) + load(&kKeys[place / 4]);
-    const Sums low = bit_cast<Sums>(words), high = low >> 32;
-#if defined(__AVX512F__)
-    return Sums(_mm512_maskz_mul_epu32(0xff, __m512i(low), __m512i(high)));
-#elif defined(__AVX2__)
-    return Sums(_mm256_mul_epu32(__m256i(low), __m256i(high)));
-#else
-    return (low & 0xffffffff) * high;
-#endif
+    return low_products(bit_cast<Sums>(words), bit_cast<Sums>(words) >> 32);
   };
   uint64_t print = scrambled(seed);
   for (int64_t first = 0; first < bytes; first += kRun) {

@@ -67,11 +67,11 @@ REGDEEP_DEVICE void write_code(const SparseCode& a, int64_t signal, const Index*
   if (a.dense) {
     T* const code = static_cast<T*>(a.dense) + signal * a.real_atoms;
     Lanes::each(int(a.real_atoms), [&](int j) { code[j] = 0; });
-    Lanes::each(count, [&](int i) { code[members[i]] = T(value(i)); });
+    Lanes::each_scalar(count, [&](int i) { code[members[i]] = T(value(i)); });
     return;
   }
   const int64_t first = signal * a.compact.capacity;
-  Lanes::each(count, [&](int i) {
+  Lanes::each_scalar(count, [&](int i) {
     int rank = 0;
     REGDEEP_ROLLED for (int other = 0; other < count; ++other) rank += members[other] < members[i];
     a.compact.atoms[first + rank] = int(members[i]);

@@ -153,8 +153,6 @@ def check_joint(call: JointCall) -> None:
     check_window(axes, call.radius, call.window)
     choice("distance", call.distance, DISTANCES)
     leader, is_alone = x if guide is None else guide, call.distance == "channel"
-    if torch.uint16 in (x.dtype, leader.dtype):
-        raise TypeError("The operator joint_mean takes no uint16. ops.bilateral_filter does.")
     if is_alone:
         images.check_channel_guide(x, guide)
     if mask is not None:

@@ -81,8 +81,8 @@ def parse(
         each_channel: Whether each channel is filtered alone, and so may have its own mask.
         check_size: Gets x as given, and both shapes with their axes in order, before any copy.
     """
-    is_plain = guide is None and mask is None and channel_axis is None and check_size is None
-    if is_plain and (usual := _usual_image(x)) is not None:
+    is_plain = guide is None and mask is None and check_size is None
+    if is_plain and (usual := usual_image(x, channel_axis)) is not None:
         return usual
     name, guide_name = names
     arrays = as_array(name, x), None if guide is None else as_array(guide_name, guide)
@@ -121,7 +121,7 @@ def parse(
     return Images(x, guide, mask, dims, moved, is_activation, guide_known is not None, stored)
 
 
-def _usual_image(x: Any) -> Images | None:
+def usual_image(x: Any, channel_axis: Any) -> Images | None:
     """`parse`, quickly, for a lone tensor or array that needs no conversion and has one reading."""
     if type(x) is Tensor:
         if x.layout != torch.strided:
@@ -134,7 +134,11 @@ def _usual_image(x: Any) -> Images | None:
         is_activation = False
     else:
         return None
-    dims, last = x.ndim, guess_channels_last(x, x)
+    dims, last = x.ndim, None
+    if channel_axis is None:
+        last = guess_channels_last(x, x)
+    elif type(channel_axis) is int and channel_axis == -1:
+        last = dims > 2
     if last is None or not 2 <= dims <= 5:
         return None
     image: Any = x if dims > 3 else x[None] if dims == 3 else x[None, None]

@@ -2,11 +2,11 @@
 
 import functools
 import math
-import os
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 from torch import Tensor
 
@@ -63,7 +63,7 @@ def grid_is_faster(height: int, width: int, sigmas: np.ndarray, span: np.ndarray
 @functools.cache
 def memory_limit() -> int:
     """The bytes that a mesh may take on the CPU, where running out would end the process."""
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+    return psutil.virtual_memory().total // 2
 
 
 def too_large(what: str, of_image: bool = True) -> MemoryError:

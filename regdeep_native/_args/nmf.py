@@ -10,7 +10,7 @@ from .._data.masks import Mask
 from .._data.rows import Entries, Rows
 from .._utils import ranks
 from .._utils.checks import finite_message, math_dtype
-from .._utils.devices import send
+from .._utils.devices import refuse_mps, send
 
 # The kernels hold the number of a row or a column in 32 bits.
 MAX_SIDE = 2**31 - 1
@@ -56,6 +56,7 @@ def read_table(rows: Rows, known: Mask | None = None, device: torch.device | Non
     """Flat rows, on `device` or else where they are."""
     first, columns = rows.head(0), math.prod(rows.shape)
     dtype, device = math_dtype(first.dtype), device or first.device
+    refuse_mps(device)
     if max(rows.count, columns) > MAX_SIDE:
         raise ValueError(
             f"{rows.name} may have up to {MAX_SIDE:,} rows, and as many values in each, got "

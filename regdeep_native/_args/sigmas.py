@@ -13,6 +13,7 @@ from torch import Tensor
 
 from .._data.pixels import LEVELS
 from .._utils.checks import FLOATS, same_device
+from .._utils.devices import refuse_mps
 from . import values
 from .images import Images
 from .values import Check
@@ -53,10 +54,10 @@ def parse(
     x, mask = given.x, given.mask
     if mask is None and given.guide is None and type(sigma_space) is float:
         spaces: list[Sigma] = [sigma_space] * (x.dim() - 2)  # the usual calls, quickly
-        is_float, is_byte = x.dtype in FLOATS, x.dtype == torch.uint8
-        if type(sigma_range) is float and (is_float or (is_byte and sigma_range <= 1)):
+        is_float = (dtype := x.dtype) in FLOATS
+        if type(sigma_range) is float and (is_float or (dtype in LEVELS and sigma_range <= 1)):
             return Parsed(spaces + [sigma_range] * channels, [], False)
-        if sigma_range is None and is_byte:
+        if sigma_range is None and dtype == torch.uint8:
             return Parsed(spaces + [default] * channels, [], False)
         if sigma_range is None and is_float and not given.guide_is_activation:
             return Parsed(spaces + [default] * channels, [Check(floats, x, None)], False)
@@ -157,6 +158,7 @@ def table(columns: Sequence[Sigma], x: Tensor) -> Tensor:
 
     A compiled graph on a GPU holds numbers there too, or it could not be captured.
     """
+    refuse_mps(x.device)
     if are_numbers(columns) and not (x.is_cuda and torch.compiler.is_compiling()):
         return torch.tensor(columns, dtype=torch.float64, device="cpu").expand(x.shape[0], -1)
     return torch.stack(

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from .._utils.devices import refuse_mps
 from .arrays import as_tensor, refuse_missing
 
 # The label that `cross_entropy` and `transformers` leave out.
@@ -48,6 +49,7 @@ def label_array(name: str, labels: Any, count: int) -> np.ndarray:
 def as_weights(sample_weight: Any, count: int) -> Tensor:
     """(count,) float64, on the device that they come on. Their values are not checked."""
     weights = as_tensor("sample_weight", sample_weight).detach()
+    refuse_mps(weights.device)
     return _one_for_each("sample_weight", weights, count).double()
 
 

@@ -1,7 +1,7 @@
 """The only importer of `_C`: checked tensors in, the named fields of a kernel's struct out."""
 
 from ._backend import Rule, Solver, dense
-from ._bilateral import bilateral_backward, bilateral_forward, empty_image, empty_scales
+from ._bilateral import bilateral_backward, bilateral_forward, empty_image, empty_scales, host_pass
 from ._code_gradients import code_gradients
 from ._code_solver import Chunk, CodeSolver
 from ._codes import Codes, descend_atoms, sweep_atoms
@@ -92,6 +92,7 @@ __all__ = [
     "fill_missing_guide",
     "first_factors",
     "fold_batch",
+    "host_pass",
     "is_onnx_export",
     "is_transformed",
     "joint_backward",

@@ -4,12 +4,12 @@ import functools
 import os
 from typing import NamedTuple
 
-# torch comes first, so that the extension's libgomp resolves to torch's copy and shares its pool.
 import torch
 
 from .. import _C
 from .._C import Rule as Rule
 from .._C import Solver as Solver
+from .._utils.devices import refuse_mps
 
 CPU_TABLES = _C.cpu_tables
 
@@ -49,6 +49,7 @@ def select(device: torch.device) -> Backend:
         # Read on every call: a DataLoader worker sets it to 1 after the fork.
         return Backend(CPU_TABLES[cpu_isa], torch.get_num_threads(), -1, 0)
     if kind != "cuda":
+        refuse_mps(device)
         raise ValueError(f"regdeep_native runs on the CPU and on CUDA, got a tensor on {device}.")
     if torch.version.hip:
         raise RuntimeError(

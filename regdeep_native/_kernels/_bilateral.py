@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -10,16 +10,18 @@ from torch import Tensor
 from .. import _C
 from .._args.bilateral import Call, check_settings, check_tensors
 from .._args.sigmas import SIGMA_MESSAGE, check_positive
-from .._args.values import MESSAGES, UNIT_RANGE
-from .._data.pixels import read_pixels
+from .._args.values import FULL_RANGE, MESSAGES, UNIT_RANGE
+from .._data.pixels import LEVELS, read_pixels
 from .._utils.checks import FLOATS, math_dtype
 from . import _backend, _faults
 from ._constants import constant
+from ._sample import check_sample
 
 # Backward keeps three images of every iteration while they fit in this, and beyond it only those
 # of about the square root of their number, which costs one more forward pass.
 KEPT_BYTES = 2**27
-_DTYPES = frozenset((*FLOATS, torch.uint8))
+_CPU = torch.device("cpu")
+_DTYPES = frozenset((*FLOATS, *LEVELS))
 
 
 def empty_image(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -72,10 +74,6 @@ class _Problem:
         is_usual = guide is None and sigmas is None and len(fixed) == axes + 1
         if not (is_usual and 2 <= axes <= 3 and x.dtype in _DTYPES):
             check_tensors(call)
-            if x.dtype == torch.uint16 or (guide is not None and guide.dtype == torch.uint16):
-                raise TypeError(
-                    "The operator bilateral takes no uint16. ops.bilateral_filter does."
-                )
             fixed = fixed if sigmas is None else []
         self.window = _window(
             axes, tuple(scales), tuple(radius), tuple(fixed), window, distance, border
@@ -89,6 +87,9 @@ class _Problem:
             else:  # the kernels turn such a sigma into NaN
                 _faults.check_range(sigmas, math.ulp(0), math.inf, SIGMA_MESSAGE)
             sigmas = constant(sigmas, x.device).contiguous()
+        if check_scale and (leader := x if guide is None else guide).dtype == torch.uint16:
+            check_sample(leader, None, FULL_RANGE)
+            check_scale = False
         self.check_scale, self.scale_fault = check_scale, None  # the first launch does it
         if check_scale and self.backend.is_cuda:
             self.scale_fault = _faults.fault(self.backend, MESSAGES[UNIT_RANGE])
@@ -154,6 +155,29 @@ def bilateral_forward(call: Call, check_scale: bool, stacked: bool) -> Tensor:
     for slot, scale in zip(in_order, call.scales, strict=True):
         slot.copy_(result[scales.index(scale)])
     return in_order
+
+
+def host_pass(call: Call, check_scale: bool) -> Callable[[Tensor, Tensor], None]:
+    """The one pass of `call`, from any CPU image of its dtype and axes into another."""
+    window = _Problem(call).window
+    check_levels = check_scale and call.x.dtype == torch.uint16
+    check_scale = check_scale and not check_levels
+
+    def run(x: Tensor, output: Tensor) -> None:
+        if check_levels:
+            check_sample(x, None, FULL_RANGE)
+        if _C.bilateral_forward(
+            _backend.select(_CPU),
+            window=window,
+            x=_backend.aligned(x),
+            iterations=1,
+            keep=1,
+            output=output,
+            check_scale=check_scale,
+        ):
+            raise ValueError(MESSAGES[UNIT_RANGE])
+
+    return run
 
 
 def _fill_scales(p: _Problem, scales: list[int], slots: Tensor) -> None:

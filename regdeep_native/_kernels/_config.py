@@ -7,13 +7,19 @@ from . import _backend
 
 
 def show_config() -> None:
-    """Print the instruction set in use, the number of threads and the CUDA status."""
+    """Print the instruction set in use, the threads and their pool, and the CUDA status."""
     from .. import __version__
 
     print(f"regdeep_native {__version__}, torch {torch.__version__}")
     print(f"CPU kernels: {_backend.cpu_isa} (this CPU runs {', '.join(_backend.CPU_TABLES)})")
-    print(f"Threads: {torch.get_num_threads()}")
+    print(f"Threads: {_thread_status()}")
     print(f"CUDA kernels: {_cuda_status()}")
+
+
+def _thread_status() -> str:
+    if not _C.thread_pool:
+        return "1, because this torch has no OpenMP pool to share"
+    return f"{torch.get_num_threads()}, in torch's pool ({_C.thread_pool})"
 
 
 def _cuda_status() -> str:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import _C
-from .._utils.devices import is_capturing, send
+from .._utils.devices import is_capturing, refuse_mps, send
 from . import _backend
 from ._library import Operator, is_transformed
 
@@ -26,6 +26,7 @@ def constant(values: Tensor | np.ndarray, device: torch.device) -> Tensor:
     if isinstance(values, np.ndarray):
         values = torch.from_numpy(values)
     if not (values.is_cpu and device.type == "cuda"):
+        refuse_mps(device)
         return values.to(device)
     if values.requires_grad or torch.compiler.is_compiling() or is_transformed():
         return send(values, device)

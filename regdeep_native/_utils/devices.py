@@ -80,6 +80,15 @@ def full_precision(device: torch.device) -> Iterator[None]:
             yield
 
 
+def refuse_mps(device: torch.device) -> None:
+    """Comes before a kernel, and before float64, for which torch would say to use float32."""
+    if device.type == "mps":
+        raise ValueError(
+            "This call of regdeep_native does not run on Apple's GPU, and got a tensor on mps. Use "
+            "the CPU: move the tensors and the model there with .cpu()."
+        )
+
+
 def is_capturing() -> bool:
     """Whether a CUDA graph is recording the current stream."""
     if torch.compiler.is_compiling():

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
 import torch
@@ -33,4 +33,7 @@ def interruptible(work: float, function: Callable[..., _Result], *args: Any) -> 
             result.set_exception(error)
 
     threading.Thread(target=run, daemon=True).start()
+    # On Windows, Ctrl-C does not end a wait for a lock.
+    while not wait([result], timeout=0.1).done:
+        pass
     return result.result()

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from .devices import refuse_mps
+
 
 def windows(images: Tensor, side: int) -> Tensor:
     """Every patch of (N, C, H, W) images, as a view (N, rows, columns, C, side, side)."""
@@ -17,6 +19,7 @@ def contrasts(patches: Tensor, floor: float | Tensor) -> Tensor:
 
 def whitening_matrix(patches: Tensor, floor: float | None = None) -> Tensor:
     """ZCA whitening, with `floor` added to each eigenvalue: by default their mean."""
+    refuse_mps(patches.device)
     values, vectors = torch.linalg.eigh((patches.T @ patches).double() / len(patches))
     values = values + (values.mean() if floor is None else floor)
     return ((vectors * values.rsqrt()) @ vectors.T).to(patches)

@@ -12,6 +12,7 @@ from .._args.images import Mask
 from .._data.arrays import as_tensor
 from .._state.stored import Stored, Versioned
 from .._utils.checks import choice, integer, number
+from .._utils.devices import refuse_mps
 
 Widths = float | Sequence[float]
 
@@ -102,6 +103,7 @@ class DenseCRF(Stored):
         """The present sigmas, weights and compatibility, as keywords of `ops.dense_crf`."""
         found, weights = self._first_sigmas(), (self.weight, self.smooth_weight)
         if self.learnable:
+            refuse_mps(self.weights.device)
             for name in list(found):
                 sigma = getattr(self, f"log_{name}").double().exp()
                 found[name] = sigma[None] if sigma.dim() else sigma

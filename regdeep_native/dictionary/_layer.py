@@ -20,7 +20,7 @@ from .._state.rollback import rollback
 from .._state.stored import Stored
 from .._utils import ranks
 from .._utils.checks import check_finite, integer, math_dtype, number, same_device
-from .._utils.devices import full_precision
+from .._utils.devices import full_precision, refuse_mps
 from ._calls import Call
 from ._samples import Samples, unit_rows
 from ._updates import code_and_fill
@@ -196,6 +196,11 @@ class Learned(Stored, Layer):
     def _needs_float64(self, samples: Samples) -> bool:
         low, high = _SAFE_IN_FLOAT32
         return samples.largest > 0 and not low < samples.largest < high
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        # No public hook sees a parent's `.to`, which would fail on our float64 buffers.
+        refuse_mps(fn(torch.empty(0, device="cpu")).device)
+        return super()._apply(fn, recurse)
 
     def requires_grad_(self: _Self, requires_grad: bool = True) -> _Self:
         """Freeze a fitted layer, or thaw it. A network's `fit` and `fine_tune` skip a frozen one.

@@ -17,7 +17,7 @@ from .._data.rows import Rows
 from .._data.stored import StoredRows
 from .._utils import ranks
 from .._utils.checks import finite_message, math_dtype
-from .._utils.devices import send
+from .._utils.devices import refuse_mps, send
 from ._labels import class_numbers
 
 _Rows = TypeVar("_Rows", Tensor, StoredRows)
@@ -42,6 +42,7 @@ class Samples:
         ranks.check_group(group)
         self._given = rows = Rows("x", x)
         first = rows.head(0)
+        refuse_mps(first.device)
         self.device, self.shape, self.group, self.name = first.device, rows.shape, group, name
         self.compute_in(math_dtype(first.dtype))
         self.index, self.width = torch.arange(rows.count, device="cpu"), self.rows.shape[0]

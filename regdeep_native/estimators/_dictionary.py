@@ -21,6 +21,7 @@ from .. import dictionary
 from .._data.rows import Rows
 from .._state.stored import Versioned
 from .._utils.checks import choice, integer, math_dtype
+from .._utils.devices import refuse_mps
 from ._fitting import for_sklearn, stepwise
 from ._search import MOST_SEEN, PRESETS, SCALES, Search, Setting, calibrate
 
@@ -316,6 +317,7 @@ class DeepDictionaryClassifier(
         return self.network_(rows).cpu().numpy()
 
     def _scaled(self, rows: Rows, centre: np.ndarray, spread: np.ndarray) -> Rows:
+        refuse_mps(torch.device(self.device))
         mean, divisor = (torch.tensor(v, device=self.device) for v in (centre, spread))
 
         def prepared(chunk: Tensor) -> Tensor:

@@ -13,9 +13,11 @@ from .._args.lattice import METHODS
 from .._args.sigmas import SIGMA_RANGE, Learned
 from .._state.stored import Stored
 from .._utils.checks import choice, integer
+from .._utils.devices import refuse_mps
 
 
 def _sigmas(logarithms: Tensor) -> Any:
+    refuse_mps(logarithms.device)
     sigma = logarithms.double().exp()
     return sigma.unbind() if sigma.dim() else sigma
 

@@ -55,7 +55,7 @@ def fit_svm(
         raise ValueError("C must hold at least one value.")
     _check(features, labels, integer("folds", folds, 2) if len(values) > 1 else 1)
 
-    x = features.flatten(1).to("cpu", torch.float64, copy=True)
+    x = features.flatten(1).cpu().to(torch.float64, copy=True)
     spread, mean = torch.std_mean(x, 0)
     if not spread.any():
         raise ValueError("features must differ between samples, but all of their rows are equal.")

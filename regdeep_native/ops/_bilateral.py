@@ -1,5 +1,7 @@
 """The bilateral filter and its scale space."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,12 +10,14 @@ from torch import Tensor
 from .. import _kernels, reference
 from .._args import sigmas, values
 from .._args.bilateral import ONCE, Call, Radius, Scales, check_shapes, parse
-from .._args.images import Images, Mask
+from .._args.images import Images, Mask, usual_image
 from .._args.sigmas import Sigmas
 from .._data.pixels import read_pixels
 from .._utils.checks import math_dtype
 from ._joint import is_finite_rule, joint_mean, one_mean
 from ._values import checked
+
+_PLAIN = frozenset((int, float, str, type(None)))
 
 # `check_scale` refuses an image that does not suit the default range sigma. As an argument, it
 # lets a GPU do so in the filter's own launch.
@@ -79,9 +83,8 @@ def _run(
     finite = finite and (x.is_floating_point() or (guide is not None and guide.is_floating_point()))
     is_masked = finite or given.mask is not None
     is_plain = not is_masked and (table is None or len(columns) == x.dim() - 1)
-    check_scale = bool(checks) and checks[0].expect == values.UNIT_RANGE  # then the only check
-    has_uint16 = x.dtype == torch.uint16 or (guide is not None and guide.dtype == torch.uint16)
-    if is_plain and (check_scale or not checks) and not (has_uint16 or unrounded):
+    check_scale = bool(checks) and checks[0].expect != values.UNIT_SIGMA  # then the only check
+    if is_plain and (check_scale or not checks) and not unrounded:
         return given.restore(operator(*call, check_scale), leading)
 
     check_shapes(call, any_columns=True)
@@ -101,6 +104,33 @@ def _run(
             scales.append(_pass_by_channel(scales[-1], guide, table, call) if x.numel() else x)
     result = _stack([scales[scale] for scale in call.scales]) if stacked else scales[-1]
     return given.write(result, unrounded, leading)
+
+
+@functools.lru_cache(256, typed=True)
+def _host_pass(dtype: torch.dtype, dims: int, *settings: Any) -> Callable[[Tensor, Tensor], None]:
+    probe = torch.zeros([1] * dims, dtype=dtype, device="cpu")
+    call, _, parsed = parse(probe, ONCE, *settings[:3], None, *settings[3:], None, 1)
+    return _kernels.host_pass(call, bool(parsed.checks))
+
+
+def _filter_on_host(x: Any, channel_axis: Any, *settings: Any) -> Tensor | None:
+    """A data loader's call, with its settings checked once for all images. None for any other.
+
+    On a small picture, the general path's checks and views take longer than the kernel.
+    """
+    if not (_kernels.can_bypass() and _PLAIN.issuperset(map(type, settings))):
+        return None
+    if type(x) is Tensor:
+        is_plain = x.is_cpu and not x.requires_grad and x.layout == torch.strided
+        if not (is_plain and x.is_contiguous() and _kernels.can_bypass(x)):
+            return None
+    given = usual_image(x, channel_axis)
+    if given is None or (image := given.x).numel() == 0:
+        return None
+    run = _host_pass(image.dtype, image.dim(), *settings)
+    result = image.new_empty(x.shape)
+    run(image, result.as_strided(image.shape, image.stride()))
+    return result
 
 
 def _stack(images: list[Tensor]) -> Tensor:
@@ -170,6 +200,10 @@ def bilateral_filter(
         >>> bilateral_filter(torch.rand(8, 3, 32, 32), radius=2).shape
         torch.Size([8, 3, 32, 32])
     """
+    if guide is None and mask is None:
+        settings = radius, sigma_range, sigma_space, window, distance, border
+        if (result := _filter_on_host(x, channel_axis, *settings)) is not None:
+            return result
     if _kernels.is_onnx_export():
         return reference.bilateral_filter(
             x, radius, sigma_range, sigma_space, guide=guide, window=window, distance=distance,

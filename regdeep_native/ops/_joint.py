@@ -48,9 +48,7 @@ def one_mean(given: Images, table: Tensor, unrounded: bool, *settings: Any) -> T
     if mask is not None and torch.compiler.is_compiling():
         # Inductor cannot save a view of dynamic size, and would drop a plain copy.
         mask = torch.where(mask == mask, mask, mask)
-    if guide is not None and guide.dtype == torch.uint16:
-        guide = read_pixels(guide, dtype)
-    if x.dtype != torch.uint16 and not unrounded:
+    if not unrounded:
         return given.restore(joint_mean(x, guide, mask, table, *settings))
     result = joint_mean(read_pixels(x, dtype), guide, mask, table, *settings)
     return given.write(result, unrounded)

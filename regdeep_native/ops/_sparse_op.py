@@ -20,6 +20,7 @@ from .._kernels import (
     constant,
 )
 from .._utils.checks import integer, math_dtype, number
+from .._utils.devices import refuse_mps
 
 # The results of BACKWARD, as `code_gradients` names them.
 GRADIENTS = ("x", "dictionary", "l1", "l2", "group_alpha")
@@ -107,6 +108,7 @@ def _amount(name: str, values: Tensor, like: Tensor, count: int = 1, what: str =
     """
     if values.is_cpu and values.dim() == 0:
         return number(name, values.item())
+    refuse_mps(values.device)
     values = args.one_for_each(name, values.detach(), count, what).double().contiguous()
     if values.is_cpu:
         args.check_amounts(name, values)

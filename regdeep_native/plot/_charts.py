@@ -17,8 +17,8 @@ def _numbers(name: str, values: Any) -> np.ndarray:
     if values is None or isinstance(values, (int, float)):
         return np.array(values, float)
     tensor, known = values_and_known(name, values)
-    tensor = tensor.detach().double()
-    return (tensor if known is None else tensor.where(known, np.nan)).cpu().numpy()
+    tensor = tensor.detach().cpu().double()
+    return (tensor if known is None else tensor.where(known.cpu(), np.nan)).numpy()
 
 
 def learning_curves(

@@ -14,6 +14,7 @@ Examples:
 import enum
 import math
 import os
+import sys
 from typing import Any
 
 import numpy as np
@@ -74,7 +75,8 @@ _LEARNING = {"gradient"} | {
 
 # Programs for pydensecrf, which has no threads, often fork a pool of workers. OpenMP's threads do
 # not survive a fork, and a worker would wait for them for ever. A DataLoader does the same as this.
-os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
 
 
 def _read(name: str, value: Any) -> Tensor:

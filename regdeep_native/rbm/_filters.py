@@ -12,7 +12,7 @@ from .._data.arrays import as_tensor
 from .._data.labels import label_array
 from .._data.rows import CHUNK, Rows
 from .._utils.checks import check_finite, integer, math_dtype
-from .._utils.devices import full_precision
+from .._utils.devices import full_precision, refuse_mps
 from .._utils.patches import windows
 from ._base import TrainingState
 from ._models import EigenRBM
@@ -59,6 +59,7 @@ def eigen_filters(data: Any, n_filters: int, *, patch: int | None = None) -> Ten
                 chunk = windows(chunk, patch)
             yield chunk.reshape(-1, width).to(dtype)
 
+    refuse_mps(first.device)
     mean = first.new_zeros(width, dtype=torch.float64)
     for chunk in chunks():
         mean += chunk.sum(0, dtype=torch.float64) / count
@@ -106,7 +107,9 @@ def nearest_neighbor_error(
         train, test: (rows, ...) features, which are flattened.
         train_labels, test_labels: (rows,), a label for each.
     """
-    train = as_tensor("train", train).detach().flatten(1).double()
+    train = as_tensor("train", train).detach().flatten(1)
+    refuse_mps(train.device)
+    train = train.double()
     test = as_tensor("test", test).detach().flatten(1).to(train)
     if not (len(train) and len(test)):
         raise ValueError("train and test must each have one or more rows.")

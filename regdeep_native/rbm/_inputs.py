@@ -15,7 +15,7 @@ from .._data.masks import read_masked, suits_any_rows
 from .._data.rows import CHUNK, Entries
 from .._data.streams import check_repeatable, epoch_of, is_stream
 from .._utils import ranks
-from .._utils.devices import send
+from .._utils.devices import refuse_mps, send
 from ._energy import Units
 
 # Up to this share of known values, training on their list is faster than on dense rows.
@@ -205,6 +205,7 @@ class Source:
     def moments(self, weights: Tensor | None, count: int) -> Tensor:
         """(count, units) in float64: the weighted sums of the known values to the power 0, 1..."""
         spec, device = self.spec, self.spec.device
+        refuse_mps(device)
         sums = torch.zeros((count, self.width), dtype=torch.float64, device=device)
         weights = sums.new_ones(self.count) if weights is None else weights.double()
         if not self.masked:
@@ -273,6 +274,7 @@ def row_weights(
     """The checked weights, with a mean of 1 over all ranks. On a GPU, bad ones become NaN."""
     if sample_weight is None:
         return None
+    refuse_mps(device)
     weights = send(as_weights(sample_weight, count), device)
     total, rows = ranks.total(group, weights.sum(), weights.new_full((), count))
     good = (weights >= 0).all() & (total > 0) & (total < torch.inf)

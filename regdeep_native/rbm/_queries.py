@@ -12,7 +12,7 @@ from .._args.gibbs import MAX_CHAINS, MAX_STEPS, MAX_TEMPERATURES, check_generat
 from .._data.arrays import as_tensor, values_and_known
 from .._data.rows import Rows
 from .._utils.checks import choice, integer, number, same_device
-from .._utils.devices import send
+from .._utils.devices import refuse_mps, send
 from . import _inference, _likelihood
 from ._base import BaseRBM, needs_grad
 from ._energy import Energy
@@ -237,6 +237,7 @@ class Queryable(BaseRBM):
         choice("method", method, ("auto", "exact", "ais", "reverse"))
         chains, steps = integer("chains", chains, 2, MAX_CHAINS), _checked_steps(steps, generator)
         with self._working() as energy:
+            refuse_mps(energy.b.device)
             quick = _likelihood.exact_is_quick(energy, chains, steps)
             if method == "exact" or (method == "auto" and quick):
                 return _likelihood.exact(energy.copy(torch.float64), progress)

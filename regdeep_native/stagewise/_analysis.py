@@ -14,7 +14,7 @@ from .._data.labels import IGNORED, as_labels, without_column
 from .._data.rows import Rows
 from .._data.scores import as_logits, as_scores
 from .._utils.checks import integer, math_dtype, number
-from .._utils.devices import full_precision
+from .._utils.devices import full_precision, refuse_mps
 from .._utils.layers import (
     MAPS,
     POOLS,
@@ -63,6 +63,7 @@ def hsic(features: Any, labels: Any, *, differentiable: bool = True) -> float | 
         z, y = z[labelled.to(z.device)], y[labelled]
     if y.dim() == 1:
         y = nn.functional.one_hot(y.unique(return_inverse=True)[1])
+    refuse_mps(z.device)
     dtype = math_dtype(z.dtype)
     z, y = _centred("features", z.to(dtype)), _centred("labels", y.to(z.device, dtype))
     with full_precision(z.device):

@@ -7,11 +7,13 @@ CUDA graph would. It has no streams or cuBLAS, and `torch.compile` changes nothi
 
 import contextlib
 import functools
+import sys
 import time
 from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
+import pytest
 import torch
 from torch import Tensor
 
@@ -35,6 +37,7 @@ from .modes import (
     wait,
 )
 
+AVAILABLE = sys.platform == "linux" and (emulator.ROOT / "csrc").exists()
 _Base, _Generator = torch._C.TensorBase, torch.Generator
 _Lazy = torch.nn.parameter.UninitializedTensorMixin
 _KERNELS = [
@@ -51,6 +54,8 @@ _KERNELS = [
 class _Transfer(torch.autograd.Function):
     @staticmethod
     def forward(tensor, gpu, blocking):
+        if gpu != HOST and tensor.dtype == torch.float64 and not Place.has_float64:
+            raise TypeError("MPS has no float64.")
         with unseen():
             if tensor.numel():
                 COUNTS["launches"] += 1
@@ -80,6 +85,8 @@ def _to(tensor, *args, copy=False, **kwargs):
     device, dtype, non_blocking, layout = _parse_to(*args, **kwargs)
     if device is not None and device.type != "meta":
         if gpu_named(device) != gpu_of(tensor):
+            if dtype is not None and not Place.has_float64 and gpu_of(tensor) == HOST:
+                tensor = _Base.to(tensor, dtype)
             tensor = _Transfer.apply(tensor, gpu_named(device), not non_blocking)
         device = None if not tensor.is_meta else device
     return _Base.to(tensor, device, dtype, copy=copy, memory_format=layout)
@@ -208,6 +215,8 @@ def _guarded(kernel):
 @contextlib.contextmanager
 def emulated_gpu(schedule="in order", library=None, multiprocessors=132, major=9, driver=12080):
     """Yields a function that gives the launches and the waits so far."""
+    if not AVAILABLE:
+        pytest.skip("the emulator needs Linux and the kernels' sources")
     library = emulator.load(library)
     library.emulator_schedule(emulator.SCHEDULES.index(schedule))
     library.emulator_driver(driver)
@@ -258,6 +267,23 @@ def emulated_gpu(schedule="in order", library=None, multiprocessors=132, major=9
         with Arguments(), Operators():
             yield lambda: (COUNTS["launches"] + library.emulator_launches(), COUNTS["waits"])
             regdeep_native.synchronize()
+
+
+@contextlib.contextmanager
+def emulated_mps():
+    """The test device as Apple's GPU, which runs none of our kernels and has no float64."""
+    mps = {
+        "device": _property("device", [torch.device("mps", 0)]),
+        "is_cuda": _property("is_cuda", [False]),
+        "is_mps": _property("is_mps", [True]),
+    }
+    with (
+        emulated_gpu(),
+        mock.patch.multiple(Tensor, create=True, **mps),
+        mock.patch.object(torch.cuda, "is_available", lambda: False),
+        mock.patch.object(Place, "has_float64", False),
+    ):
+        yield
 
 
 def capturing(*generators):

@@ -62,7 +62,7 @@ def mark(tensor, gpu):
 def gpu_named(device):
     """The number of the GPU that a `device` argument means, or HOST."""
     device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
-    if device.type != "cuda":
+    if device.type not in ("cuda", "mps"):
         return HOST
     if device.index is not None and device.index >= GPUS:
         raise RuntimeError("CUDA error: invalid device ordinal")
@@ -80,6 +80,7 @@ def tensors_in(*values):
 class Place:
     """Where the call in progress makes its tensors."""
 
+    has_float64 = True
     current = 0  # the GPU that "cuda" means
     gpu = HOST  # for an operator without inputs
     named = False  # whether a `device` argument said so, which then overrides the inputs
@@ -196,6 +197,8 @@ class Operators(TorchDispatchMode):
             compute = functools.partial(_product, func, _uses_tf32(name))
         result = compute(*args, **kwargs)
         outputs = list(tensors_in(result))
+        if not Place.has_float64 and any(output.dtype == torch.float64 for output in outputs):
+            raise TypeError(f"{name}: MPS has no float64.")
         if launches := not func.is_view and name not in _NO_LAUNCH:
             COUNTS["launches"] += not outputs or any(output.numel() for output in outputs)
         # Each result of a foreach operator is on the device of its own input.

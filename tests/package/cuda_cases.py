@@ -24,7 +24,8 @@ STEPS, WHOLE = {}, {}
 
 
 class Data:
-    def __init__(self, device, draws_on_host=True):
+    def __init__(self, device, draws_on_host=True, dtype=torch.float64):
+        self.dtype = dtype
         self.device, self._draws_on_host = torch.device(device), draws_on_host
         with torch.device("cpu"):
             generator = seeded(1)
@@ -37,7 +38,7 @@ class Data:
                 "weight": torch.randn(4, 6, generator=generator),
                 "signals": torch.randn(8, 6, generator=generator),
             }
-            tensors = {name: tensor.double() for name, tensor in tensors.items()}
+            tensors = {name: tensor.to(dtype) for name, tensor in tensors.items()}
             tensors["known"] = torch.arange(48).view(8, 6) % 5 > 0
             tensors["labels"] = torch.arange(12) % 2
         self.rows = tensors["grey"].flatten(1).numpy()
@@ -50,7 +51,7 @@ class Data:
         return {"generator": seeded() if self._draws_on_host else None}
 
     def put(self, module):
-        return module.to(self.device, torch.float64)
+        return module.to(self.device, self.dtype)
 
 
 def case(table, *names):
