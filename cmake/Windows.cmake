@@ -8,7 +8,7 @@ string(CONCAT REGDEEP_NEEDS_CLANG
        "`pip install ziglang ninja` first. To use LLVM's own installation, set CXX to clang++.")
 
 set(named "${CMAKE_CXX_COMPILER}$ENV{CXX}")
-if(named MATCHES "(^|[/\\-])(cl|CL)(\\.exe|\\.EXE)?$")
+if(named MATCHES "(^|[-/\\])(cl|CL)(\\.exe|\\.EXE)?$")
   message(FATAL_ERROR "The compiler is set to ${named}. ${REGDEEP_NEEDS_CLANG}")
 elseif(NOT named AND NOT CMAKE_TOOLCHAIN_FILE)
   # scikit-build-core puts the build's site-packages in CMAKE_PREFIX_PATH.

@@ -1,8 +1,14 @@
 """Native bilateral filters, RBMs, periodic weight decay and sparse coding for PyTorch."""
 
-import importlib
+import importlib.util
 from types import ModuleType
 from typing import TYPE_CHECKING
+
+if not importlib.util.find_spec(f"{__name__}._C"):
+    raise ImportError(
+        f"{__path__[0]} has no compiled kernels for this Python. If it is a checkout that hides "
+        "the installed package, run from another folder, or install it with `pip install -e .`."
+    )
 
 from . import crf, dictionary, multiscale, ops, optim, rbm, reference, stagewise
 from ._kernels import show_config, synchronize

@@ -4,12 +4,17 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 from regdeep_native import ops, reference
 
 ROOT = Path(__file__).parents[1]
 FLOAT_DTYPES = [torch.float32, torch.float64]
+posix = pytest.mark.skipif(os.name != "posix", reason="needs what Windows does not have")
+linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+# A wheel's tests have no sources beside them.
+checkout = pytest.mark.skipif(not (ROOT / "csrc").exists(), reason="needs a checkout")
 
 
 def seeded(seed=0):
@@ -83,6 +88,8 @@ def run_python(*args, **env):
 
 
 def run_on_two_ranks(*args):
+    if sys.platform != "linux":
+        pytest.skip("the ranks meet on Linux's loopback interface")
     launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     done = run_python(*launch, "--nproc-per-node=2", *args, GLOO_SOCKET_IFNAME="lo")
     assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-2000:]

@@ -20,8 +20,11 @@ ENVIRONMENT = {
     "WINEPREFIX": str(WINDOWS.work / "wine"),
     "WINEARCH": "win64",
     "WINEDEBUG": "-all",
-    # No dialog asks for Mono or Gecko, or opens a debugger. NumPy aborts on Wine's own C runtime.
-    "WINEDLLOVERRIDES": "mscoree,mshtml=;winedbg.exe=d;ucrtbase=n,b",
+    # No dialog asks for Mono or Gecko, or opens a debugger. The C and C++ runtimes are Microsoft's:
+    # on Wine's own, NumPy aborts, and torch crashes at an error in a backward pass.
+    "WINEDLLOVERRIDES": "mscoree,mshtml=;winedbg.exe=d;"
+    "ucrtbase,msvcp140,vcruntime140,vcruntime140_1=n,b",
+    "PYTHONDONTWRITEBYTECODE": "",
     "KMP_AFFINITY": "disabled",  # OpenMP aborts when it asks Wine about the processors
     "MPLBACKEND": "agg",  # there is no screen
     "OMP_WAIT_POLICY": "passive",

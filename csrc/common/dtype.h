@@ -26,6 +26,8 @@ struct Half {
   REGDEEP_INLINE explicit Half(float value) {
 #ifdef __CUDA_ARCH__
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+#elif defined(__aarch64__) && !defined(__CUDACC__)
+    bits = bit_cast<std::uint16_t>(__fp16(value));
 #else
     const uint32_t word = bit_cast<uint32_t>(value), size = word & 0x7fffffff;
     // Floats in [0.5, 1) are spaced as subnormal halves are, so adding 0.5 does the rounding.
@@ -39,6 +41,10 @@ struct Half {
 #ifdef __CUDA_ARCH__
     float value;
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+#elif defined(__aarch64__) && !defined(__CUDACC__)
+    __fp16 value;
+    memcpy(&value, &bits, sizeof value);
     return value;
 #else
     const uint32_t size = bits & 0x7fff;

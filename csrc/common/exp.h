@@ -53,14 +53,18 @@ REGDEEP_INLINE Vec<T> exp2_fast(Vec<T> t) {
     const Vec<T> f = _mm512_reduce_ps(t, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
     const Vec<T> p = (((0.01342678f * f + 0.05224232f) * f + 0.24128028f) * f + 0.69304484f) * f;
     return _mm512_maskz_scalef_ps(0xffff, p + 1.f, t);
-#elif defined(__AVX2__)
+#elif defined(__AVX2__) || defined(__aarch64__)
     // In g = kScale * (t - round(t)) + 0.4569 the polynomial is monic and has no cubic term, so it
     // takes three operations. That constant is what kOffset has over kScale * kRounder, which a
     // fused multiply-add keeps. kRounder is as in split_exponent, plus a multiple of 512.
     constexpr float kScale = 0.31277293f, kRounder = 13979263, kOffset = 4372335.5f;
+#ifdef __aarch64__
+    t = vmaxq_f32(t, splat(-127.f));  // one instruction, where `greater` takes two
+#else
     t = greater(t, splat(-127.f));
+#endif
     const Vec<T> rounded = t + kRounder, scale = splat(kScale);
-    const Vec<T> g = _mm256_fmadd_ps(t, scale, _mm256_fnmadd_ps(rounded, scale, splat(kOffset)));
+    const Vec<T> g = multiply_add<T>(t, scale, multiply_add<T>(-rounded, scale, splat(kOffset)));
     const Vec<T> square = g * g + 0.601690792f;
     return (square * square + (g * 0.734954513f + 0.00740613924f)) *
            bit_cast<Vec<T>>(bit_cast<Vec<uint32_t>>(rounded) << 23);

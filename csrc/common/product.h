@@ -202,7 +202,8 @@ class Panels {
     for (; unit < end; ++unit) {
       const V* row = panel + int64_t(*unit) * kWide;
       const T value = state[*unit];
-      REGDEEP_UNROLL for (int k = 0; k < kWide; ++k) sum[k] = multiply_add(row[k], value, sum[k]);
+      REGDEEP_UNROLL for (int k = 0; k < kWide; ++k) sum[k] =
+          multiply_add<T>(row[k], splat(value), sum[k]);
     }
     REGDEEP_UNROLL for (int k = 0; k < kWide; ++k) finish(chain, k, sum[k]);
   }
@@ -218,7 +219,7 @@ class Panels {
         REGDEEP_UNROLL for (int c = 0; c < kTogether; ++c) {
           const T value = states[c * stride + i];
           REGDEEP_UNROLL for (int k = 0; k < kPart; ++k) {
-            sum[c][k] = multiply_add(row[k], value, sum[c][k]);
+            sum[c][k] = multiply_add<T>(row[k], splat(value), sum[c][k]);
           }
         }
       }
@@ -226,22 +227,6 @@ class Panels {
         REGDEEP_UNROLL for (int k = 0; k < kPart; ++k) { finish(chain + c, part + k, sum[c][k]); }
       }
     }
-  }
-
-  // Fused by name: left to itself, a compiler may fuse in one of the two loops and not the other.
-  static REGDEEP_INLINE V multiply_add(V a, T b, V c) {
-#if defined(__AVX512F__)
-    if constexpr (sizeof(T) == 4) return _mm512_fmadd_ps(a, splat(b), c);
-    if constexpr (sizeof(T) == 8) return _mm512_fmadd_pd(a, splat(b), c);
-#elif defined(__AVX2__)
-    if constexpr (sizeof(T) == 4) return _mm256_fmadd_ps(a, splat(b), c);
-    if constexpr (sizeof(T) == 8) return _mm256_fmadd_pd(a, splat(b), c);
-#elif defined(__aarch64__)
-    if constexpr (sizeof(T) == 4) return vfmaq_n_f32(c, a, b);
-    if constexpr (sizeof(T) == 8) return vfmaq_n_f64(c, a, b);
-#else
-    return a * b + c;
-#endif
   }
 
   const int64_t depth_;

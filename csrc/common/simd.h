@@ -73,6 +73,24 @@ REGDEEP_INLINE Vec<float> lesser(Vec<float> a, Vec<float> b) { return _mm256_min
 REGDEEP_INLINE Vec<float> greater(Vec<float> a, Vec<float> b) { return _mm256_max_ps(b, a); }
 #endif
 
+// a * b + c, fused by name where the processor can. Left to itself, a compiler may fuse in one of
+// two loops that must agree, and not in the other.
+template <class T>
+REGDEEP_INLINE Vec<T> multiply_add(Vec<T> a, Vec<T> b, Vec<T> c) {
+#if defined(__AVX512F__)
+  if constexpr (sizeof(T) == 4) return _mm512_fmadd_ps(a, b, c);
+  if constexpr (sizeof(T) == 8) return _mm512_fmadd_pd(a, b, c);
+#elif defined(__AVX2__)
+  if constexpr (sizeof(T) == 4) return _mm256_fmadd_ps(a, b, c);
+  if constexpr (sizeof(T) == 8) return _mm256_fmadd_pd(a, b, c);
+#elif defined(__aarch64__)
+  if constexpr (sizeof(T) == 4) return vfmaq_f32(c, a, b);
+  if constexpr (sizeof(T) == 8) return vfmaq_f64(c, a, b);
+#else
+  return a * b + c;
+#endif
+}
+
 // The 64-bit products of the lower halves of each lane.
 REGDEEP_INLINE Vec<uint64_t> low_products(Vec<uint64_t> a, Vec<uint64_t> b) {
 #if defined(__AVX512F__)

@@ -96,7 +96,7 @@ class Strips : public Panels<T, 64 / sizeof(Vec<T>)> {
           REGDEEP_UNROLL for (int k = 0; k < kWide; ++k) {
             const V weights = load(row + k * kLanes<T>);
             sums[c][k] = kBinary ? sums[c][k] + weights
-                                 : Strips::multiply_add(weights, values[at + c], sums[c][k]);
+                                 : multiply_add<T>(weights, splat(values[at + c]), sums[c][k]);
           }
         }
       }

@@ -146,6 +146,11 @@ class Feedback {
       }
       return;
     }
+#else
+    if constexpr (sizeof(T) == 4) {
+      REGDEEP_UNROLL for (int r = 0; r < 4; ++r) column[r] = load(from + r * stride);
+      return transpose<T>(column);
+    }
 #endif
     for (int j = 0; j < 4; ++j) {
       V lanes = {};

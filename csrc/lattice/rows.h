@@ -243,7 +243,7 @@ class PixelRows {
   template <class Visit>
   REGDEEP_INLINE void each_unrolled(int corners, Visit visit) const {
     each_strip<T>(width_, [&](auto piece, auto pieces, int64_t column) REGDEEP_INLINE_LAMBDA {
-      if constexpr (sizeof(T) == 4 && kVectorBytes >= 32) {
+      if constexpr (sizeof(T) == 4 && kVectorBytes * kRegisters >= 512) {
         if (corners == 6) return visit(piece, pieces, column, Constant<6>());
         if (corners == 4 && sizeof piece == 16) return visit(piece, pieces, column, Constant<4>());
         if (corners == 3) return visit(piece, pieces, column, Constant<3>());

@@ -1,4 +1,4 @@
-"""The build's choice of GPU architectures, and what it does with an nvcc that cannot build."""
+"""The build's choice of compiler and GPU architectures, and its refusals."""
 
 import os
 import shutil
@@ -7,8 +7,9 @@ import sys
 
 import pytest
 
-from ..helpers import ROOT
+from ..helpers import ROOT, checkout, linux
 
+pytestmark = [linux, checkout]
 pybind11 = pytest.importorskip("pybind11")
 CMAKE = shutil.which("cmake")
 NVCC_12_6, NVCC_13 = "50;60;70;75;80;86;89;90", "75;80;86;89;90;100;120;121"
@@ -107,11 +108,35 @@ def test_a_cpu_build_keeps_the_reason(tmp_path):
     assert "unsupported GNU version" in rules and "REGDEEP_WITH_CUDA" not in rules
 
 
-@pytest.mark.parametrize("system", ["Darwin", "Windows"])
-def test_other_systems_are_refused_at_once(tmp_path, system):
-    script = tmp_path / "host.cmake"
-    script.write_text(f'set(CMAKE_HOST_SYSTEM_NAME {system})\ninclude("{ROOT}/CMakeLists.txt")\n')
-    done = subprocess.run([CMAKE, "-P", script], capture_output=True, text=True)
-    assert done.returncode and f"only on Linux, and this is {system}" in " ".join(
-        done.stderr.split()
-    )
+def windows_compiler(root, programs, **env):
+    """Runs the choice on a machine that has only `programs`. Returns its status and message."""
+    for name in programs:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        program(root, name, "")
+    command = [
+        CMAKE,
+        f"-DCMAKE_PREFIX_PATH={root / 'site'}",
+        "-P",
+        ROOT / "cmake" / "Windows.cmake",
+    ]
+    done = subprocess.run(command, env={"PATH": str(root), **env}, capture_output=True, text=True)
+    return done.returncode, " ".join(done.stderr.split())
+
+
+@pytest.mark.parametrize(
+    ("programs", "env", "chosen"),
+    [
+        (["cl", "clang++", "site/ziglang/zig"], {}, "Zig.cmake"),
+        (["cl", "clang++"], {}, "clang++"),
+        (["site/ziglang/zig"], {"CXX": "C:/LLVM/bin/clang++.exe"}, "clang++.exe"),
+    ],
+)
+def test_windows_takes_a_clang(tmp_path, programs, env, chosen):
+    status, text = windows_compiler(tmp_path, programs, **env)
+    assert status == 0 and text.endswith(chosen)
+
+
+@pytest.mark.parametrize("env", [{}, {"CXX": "cl"}, {"CXX": r"C:\VC\cl.exe"}, {"CXX": "clang-cl"}])
+def test_windows_with_msvc_alone_is_told_what_to_install(tmp_path, env):
+    status, text = windows_compiler(tmp_path, ["cl"], **env)
+    assert status and "cannot be built with MSVC" in text and "pip install ziglang" in text

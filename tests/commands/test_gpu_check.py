@@ -10,8 +10,9 @@ from tools import gpu_check
 from tools.steps import Report
 
 from ..emulator.device import emulated_gpu
-from ..helpers import ROOT
+from ..helpers import ROOT, checkout, linux
 
+pytestmark = [linux, checkout]
 ROWS = """
 import os, sys, time
 hang = lambda: time.sleep(60)

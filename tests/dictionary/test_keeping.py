@@ -115,7 +115,7 @@ def test_ctrl_c_is_heard_during_a_long_call():
 
     def blocked():
         time.sleep(0.05)
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)  # as on Windows, it wakes no other thread
         release.wait(30)
 
     with pytest.raises(KeyboardInterrupt):

@@ -13,7 +13,9 @@ from ..helpers import close, picture, stored
 from ..ops.test_gibbs import check_chain
 from ..optim import test_step
 from . import library
-from .device import capturing, emulated_gpu
+from .device import AVAILABLE, capturing, emulated_gpu
+
+pytestmark = pytest.mark.skipif(not AVAILABLE, reason="needs the emulator")
 
 
 def scales():

@@ -1,5 +1,11 @@
 """The choice of kernels, and what a user is told when CUDA cannot be used."""
 
+import ctypes.util
+import importlib
+import shutil
+from pathlib import Path
+
+import psutil
 import pytest
 import torch
 
@@ -7,7 +13,7 @@ from regdeep_native import _C, ops, optim, show_config
 from regdeep_native._kernels import _backend
 
 from ..emulator.device import emulated_gpu
-from ..helpers import run_python
+from ..helpers import linux, run_python
 
 
 def test_show_config(capsys, threads):
@@ -15,9 +21,47 @@ def test_show_config(capsys, threads):
     show_config()
     text = capsys.readouterr().out
     assert f"CPU kernels: {_backend.cpu_isa}" in text and "Threads: 1" in text and "CUDA" in text
+    assert f"in torch's pool ({_C.thread_pool})" in text and "omp" in _C.thread_pool
+
+
+def test_a_torch_without_openmp_is_said_to_give_one_thread(capsys, monkeypatch):
+    monkeypatch.setattr(_C, "thread_pool", "")
+    show_config()
+    assert "Threads: 1, because this torch has no OpenMP" in capsys.readouterr().out
+
+
+def test_the_kernels_work_on_the_threads_that_torch_has_started(threads):
+    def times():
+        return {each.id: each.user_time for each in psutil.Process().threads()}
+
+    threads(3)
+    x = torch.rand(6, 300, 300).exp()
+    before = times()
+    ops.bilateral_filter(x, 30, 0.1)
+    after = times()
+    assert after.keys() <= before.keys()
+    assert sum(after[each] > before[each] for each in after) >= 3
+
+
+@linux
+@pytest.mark.slow
+@pytest.mark.skipif(not ctypes.util.find_library("omp"), reason="needs LLVM's OpenMP runtime")
+def test_a_preloaded_runtime_is_the_one_that_is_shared():
+    name = ctypes.util.find_library("omp")
+    done = run_python("-m", "tools.check_install", LD_PRELOAD=name, OMP_NUM_THREADS="2")
+    assert done.returncode == 0 and f"2, in torch's pool ({name})" in done.stdout
+
+
+def test_a_checkout_without_a_build_says_what_to_do(tmp_path):
+    ignored = shutil.ignore_patterns("_C.*", "__pycache__")
+    shutil.copytree(Path(ops.__file__).parents[1], tmp_path / "unbuilt", ignore=ignored)
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(ImportError, match="pip install -e"):
+        patch.syspath_prepend(tmp_path)
+        importlib.import_module("unbuilt")
 
 
 @pytest.mark.slow
+@linux
 def test_the_instruction_set_can_be_chosen_and_cpu_work_leaves_the_driver_alone():
     script = (
         "import torch, regdeep_native as r; r.ops.bilateral_filter(torch.rand(2, 64, 64));"

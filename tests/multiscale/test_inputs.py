@@ -1,5 +1,7 @@
 """The modules on images of other scales and layouts, with a default device, and under capture."""
 
+import sys
+
 import pytest
 import torch
 from torch import nn
@@ -133,7 +135,11 @@ def test_what_release_0_1_pickled_keeps_its_results():
     close(old["wrapped"](x), old["votes"], 1e-6)
     close(run[0].inputs(x.mT), old["inputs"], 1e-6)
     assert [stage.index for stage in run] == [0, 1]
-    same(run.model.classifier.state_dict(), old["last head"])
+    # It is drawn again, and each system's torch rounds a uniform draw in its own way.
+    atol = 0 if sys.platform == "linux" else 1e-7
+    torch.testing.assert_close(
+        run.model.classifier.state_dict(), old["last head"], atol=atol, rtol=0
+    )
 
 
 def test_wrap_reads_a_softmax_as_probabilities():

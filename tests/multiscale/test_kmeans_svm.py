@@ -164,7 +164,7 @@ def test_ctrl_c_does_not_wait_for_the_svm(monkeypatch):
     svm, released, ended = pytest.importorskip("sklearn.svm"), threading.Event(), []
 
     def deaf(*args):
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)  # as on Windows, it wakes no other thread
         ended.append(released.wait(30))
 
     monkeypatch.setattr(svm.LinearSVC, "fit", deaf)

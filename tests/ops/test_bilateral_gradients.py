@@ -99,6 +99,24 @@ def test_extreme_values(device, unit):
     check(device, picture(1, 1, 8, 9) * unit, unit=unit)
 
 
+@pytest.mark.small
+@given(
+    planes=st.sampled_from([1, 3, 40]),
+    size=st.tuples(st.integers(6, 24), st.integers(6, 24)),
+    radius=st.tuples(st.integers(2, 4), st.integers(2, 4)),
+    scales=st.sampled_from([(1,), (0, 2)]),
+    unit=st.sampled_from([1.0, 1.0, 1e-25, 1e35]),
+)
+def test_small_planes_under_fixed_sigmas(device, planes, size, radius, scales, unit):
+    """There the CPU folds the border into the weights. Few planes are cut into tiles."""
+    x, found = picture(planes if device.type == "cpu" else 1, 1, *size) * unit, []
+    for module, image in [(ops, x.to(device)), (reference, x.double())]:
+        image.requires_grad_()
+        y = module.bilateral_scale_space(image, scales, radius, 0.2 * unit, (1.5, 3.0))
+        found += torch.autograd.grad(y, image, torch.randn(y.shape, generator=seeded()).to(y))
+    close(*found, 1e-4)
+
+
 def test_a_tiny_sigma_gives_the_identity(device):
     x = picture(1, 1, 8, 9).to(device).requires_grad_()
     ops.bilateral_filter(x, 2, 1e-300).sum().backward()

@@ -104,6 +104,9 @@ def test_channels_last_and_uint16(device):
     out = ops.bilateral_filter(levels.to(torch.uint16), 1, guide=levels.to(torch.uint16))
     assert out.dtype == torch.uint16
     close(out, reference.bilateral_filter(levels.cpu().double() / 65535, 1) * 65535, 0.55)
+    out = ops.bilateral_filter(levels.to(torch.uint16), 2, mask=mask)
+    expected = reference.bilateral_filter(levels.cpu().double() / 65535, 2, mask=mask.cpu())
+    close(out, expected * 65535, 0.55)
 
 
 def test_a_colour_guide_for_a_depth_map_names_the_distance():

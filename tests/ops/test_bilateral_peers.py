@@ -8,7 +8,7 @@ from regdeep_native import ops
 
 from ..helpers import close
 
-kornia = pytest.importorskip("kornia")
+kornia = pytest.importorskip("kornia", exc_type=ImportError)  # Wine 8 cannot load it
 cv2 = pytest.importorskip("cv2")
 
 

@@ -40,11 +40,13 @@ def laid_out(x, last):
             "border": st.sampled_from(BORDERS),
         }
     ),
-    dtype=st.sampled_from([torch.float32, torch.uint8, torch.float16, torch.bfloat16]),
+    dtype=st.sampled_from(
+        [torch.float32, torch.uint8, torch.uint16, torch.float16, torch.bfloat16]
+    ),
 )
 def test_random_problems_in_both_layouts(cpu, shape, radius, options, dtype):
-    level = 255 if dtype == torch.uint8 else 1
-    half_step = 0.5 if dtype == torch.uint8 else torch.finfo(dtype).eps / 4
+    level = {torch.uint8: 255, torch.uint16: 65535}.get(dtype, 1)
+    half_step = 0.5 if level > 1 else torch.finfo(dtype).eps / 4
     x, settings = (picture(*shape) * level).to(dtype), ((1, 2), radius, 0.2, (1.0, 2.0))
     first, last = (ops.bilateral_scale_space(laid_out(x, k), *settings, **options) for k in (0, 1))
     expected = reference.bilateral_scale_space(x.double() / level, *settings, **options)
@@ -98,3 +100,43 @@ def test_an_array_gives_the_same_whether_or_not_it_is_copied(shape):
 def test_an_array_that_is_flipped_along_an_axis_of_size_one():
     grey = (255 * picture(20, 50, 1)).byte().numpy()
     same(ops.bilateral_filter(grey[..., ::-1], 1), ops.bilateral_filter(grey, 1))
+
+
+@given(
+    shape=st.sampled_from(
+        [(7, 9), (1, 9), (7, 9, 3), (3, 7, 9), (7, 9, 1), (2, 7, 9, 3), (0, 7, 9)]
+    ),
+    dtype=st.sampled_from([torch.uint8, torch.uint16, torch.float16, torch.float64]),
+    sigma_range=st.sampled_from([None, 0.2, 1]),
+    channel_axis=st.sampled_from([None, -1]),
+    distance=st.sampled_from(DISTANCES),
+    as_array=st.booleans(),
+)
+def test_a_loaders_call_gives_what_the_general_one_gives(
+    shape, dtype, sigma_range, channel_axis, distance, as_array
+):
+    x = (picture(*shape) * {torch.uint8: 255, torch.uint16: 65535}.get(dtype, 1)).to(dtype)
+    options = {"distance": distance, "channel_axis": channel_axis}
+    x = x.numpy() if as_array else x
+    expected = ops.bilateral_scale_space(x, (1,), 2, sigma_range, **options)[0]
+    same(ops.bilateral_filter(x, 2, sigma_range, **options), expected)
+
+
+def test_a_loaders_call_checks_each_image_and_each_setting():
+    x = picture(9, 9).numpy()
+    for good, bad in [(x, 255 * x), ((65535 * x).astype("uint16"), (4095 * x).astype("uint16"))]:
+        ops.bilateral_filter(good, 1)
+        with pytest.raises(ValueError, match="default sigma_range"):
+            ops.bilateral_filter(bad, 1)
+    with pytest.raises(TypeError, match="radius must be an integer"):
+        ops.bilateral_filter(x, 1.0)
+    with pytest.raises(TypeError, match="must be floating point or uint8"):
+        ops.bilateral_filter(torch.ones(9, 9, dtype=torch.int32), 1)
+
+
+@pytest.mark.small
+def test_every_level_of_uint16_comes_back(device):
+    x = torch.arange(65536).view(256, 256).to(torch.uint16)
+    same(ops.bilateral_filter(x.to(device), 0).cpu(), x)
+    if device.type == "cpu":
+        same(ops.bilateral_filter(x, 1, 1e-9), x)

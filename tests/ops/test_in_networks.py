@@ -1,5 +1,8 @@
 """Every op inside a network that is compiled or exported, and under torch's transforms."""
 
+import shutil
+import sys
+
 import pytest
 import torch
 from torch import nn
@@ -51,6 +54,12 @@ def gradients(run, network, image):
     return torch.autograd.grad(run(image).mean(), list(network.parameters()))
 
 
+inductor = pytest.mark.skipif(
+    sys.platform == "win32" and not shutil.which("cl"), reason="Inductor needs MSVC on PATH"
+)
+
+
+@inductor
 @pytest.mark.hardware
 @pytest.mark.parametrize("whole", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_inductor_trains_a_network_at_dynamic_sizes(device, whole):
@@ -78,6 +87,7 @@ def test_no_filter_fixes_a_size():
     torch.testing.assert_close(ours, gradients(network, network, image))
 
 
+@inductor
 @pytest.mark.hardware
 def test_samplers_and_coders_in_a_compiled_network(device):
     layer, atoms = nn.Linear(5, 6).to(device), torch.randn(8, 6, device=device)

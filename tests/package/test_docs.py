@@ -40,6 +40,8 @@ def test_docstrings(name):
 def test_the_manuals_code(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     source = "\n".join(CODE[page])
+    for peer in re.findall(r"^import (kornia|transformers)", source, re.M):
+        pytest.importorskip(peer, exc_type=ImportError)
     if page == "distributed.md":
         (tmp_path / "train.py").write_text(source, encoding="utf-8")
         run_on_two_ranks(tmp_path / "train.py")

@@ -1,5 +1,6 @@
 """`save` and `load` do with files, and with torch's layers, what `torch.save` would."""
 
+import contextlib
 import errno
 import inspect
 import io
@@ -16,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from regdeep_native import load, rbm, save
 from regdeep_native._state.classes import CONTAINERS, is_ours, known_classes
 
-from ..helpers import same
+from ..helpers import posix, same
 
 
 def again(model):
@@ -35,6 +36,7 @@ def test_an_open_file_is_read_from_where_it_stands():
             call()
 
 
+@posix
 def test_a_pipe_carries_a_model_and_stays_a_pipe(tmp_path):
     os.mkfifo(path := tmp_path / "pipe")
     model = rbm.RBM(300, 100)
@@ -48,7 +50,8 @@ def test_a_pipe_carries_a_model_and_stays_a_pipe(tmp_path):
 def test_a_write_protected_file_stays(tmp_path, monkeypatch):
     (path := tmp_path / "model.pt").write_text("old")
     path.chmod(0o444)
-    if os.geteuid() == 0:  # root may write to anything, so stand in for the system's refusal
+    # root may write to anything, under Wine too, so stand in for the system's refusal.
+    with contextlib.suppress(PermissionError), path.open("ab"):
 
         def refuse(self, mode="r", *args, plain=Path.open, **kwargs):
             if "r" not in mode and not self.stat().st_mode & 0o200:

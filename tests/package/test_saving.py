@@ -19,7 +19,7 @@ from regdeep_native import crf, dictionary, load, multiscale, rbm, save
 from regdeep_native._state import classes as _classes
 from regdeep_native._utils.devices import torch_at_least
 
-from ..helpers import close, same
+from ..helpers import close, posix, same
 from .test_formats import FOLDER, IMAGES, LABELS, ROWS
 
 QUIET = {"progress": False}
@@ -207,6 +207,7 @@ def test_what_cannot_be_saved_leaves_the_old_file(make, message, tmp_path):
     assert path.read_text() == "old" and list(tmp_path.iterdir()) == [path]
 
 
+@posix
 def test_a_write_is_atomic_and_keeps_links_and_permissions(tmp_path, monkeypatch):
     path, link = tmp_path / "model.pt", tmp_path / "latest.pt"
     save(rbm.RBM(4, 3), path)

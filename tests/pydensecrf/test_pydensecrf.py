@@ -6,7 +6,7 @@ import torch
 
 from regdeep_native.pydensecrf import densecrf, eigen, utils
 
-from ..helpers import run_python
+from ..helpers import linux, run_python
 
 peer = pytest.importorskip("pydensecrf.densecrf")
 peer_utils = pytest.importorskip("pydensecrf.utils")
@@ -195,6 +195,7 @@ with multiprocessing.get_context("fork").Pool(1) as pool:
 """
 
 
+@linux
 def test_a_forked_worker_does_not_wait_for_its_parents_threads():
     done = run_python("-c", FORKING)
     assert done.stdout.split() == ["0.500", "2"], done.stderr

@@ -1,4 +1,5 @@
 import copy
+import sys
 import tracemalloc
 
 import pytest
@@ -204,9 +205,10 @@ def test_sparse_rows_train_as_dense_ones_do_bit_for_bit(kind):
 def test_any_number_of_threads_adds_the_panels_alike(threads, hidden):
     v, start, runs = torch.rand(60, 1100).round(), rbm.RBM(1100, hidden), []
     fit(start, v, 1, 30)  # the first offsets come from torch's product, which follows the threads
+    average = sys.platform != "win32"  # there, torch's lerp follows the threads too
     for count in (1, 2, 3):
         threads(count)
-        runs.append(fit(copy.deepcopy(start), v, 1, 30).weight)
+        runs.append(fit(copy.deepcopy(start), v, 1, 30, average=average).weight)
     same(runs[1:], runs[:1] * 2)
 
 
