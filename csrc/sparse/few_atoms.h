@@ -117,7 +117,8 @@ class FewAtoms {
       best[i] = (a.positive ? greater(best[i], V{}) : best[i]) / a.lengths[i];
       failed = magnitude<double>(best[i]) <= a.largest ? failed : splat(kUnbounded);
     }
-    for (int l = 0; l < n && first + l < a.signals; ++l) {
+    REGDEEP_UNROLL for (int l = 0; l < n; ++l) {
+      if (first + l >= a.signals) return;
       a.outcomes[first + l] = failed[l] == 0 ? kSolved : kDoubtful;
       write<kAtoms>(first + l, [&](int i) { return T(best[i][l]); });
     }

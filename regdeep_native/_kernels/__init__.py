@@ -1,7 +1,14 @@
 """The only importer of `_C`: checked tensors in, the named fields of a kernel's struct out."""
 
 from ._backend import Rule, Solver, dense
-from ._bilateral import bilateral_backward, bilateral_forward, empty_image, empty_scales, host_pass
+from ._bilateral import (
+    bilateral_backward,
+    bilateral_forward,
+    bilateral_keeping,
+    empty_image,
+    empty_scales,
+    host_pass,
+)
 from ._code_gradients import code_gradients
 from ._code_solver import Chunk, CodeSolver
 from ._codes import Codes, descend_atoms, sweep_atoms
@@ -67,6 +74,7 @@ __all__ = [
     "WideningSolver",
     "bilateral_backward",
     "bilateral_forward",
+    "bilateral_keeping",
     "can_bypass",
     "can_draw_directly",
     "check_decay",

@@ -157,6 +157,22 @@ def bilateral_forward(call: Call, check_scale: bool, stacked: bool) -> Tensor:
     return in_order
 
 
+def bilateral_keeping(call: Call, check_scale: bool) -> Sequence[Tensor]:
+    """One pass, with the shift and the normaliser that its backward would compute again.
+
+    A GPU's memory is dearer than its time, so there, and for a large batch, they are left out.
+    """
+    x = call.x
+    fits = 0 < 2 * x.numel() * math_dtype(x.dtype).itemsize <= KEPT_BYTES // 4
+    if not (x.is_cpu and fits and list(call.scales) == [1]):
+        return (bilateral_forward(call, check_scale, False),)
+    p = _Problem(call, check_scale)
+    p.plan()
+    result, shift, normaliser = empty_image(x), p.empty(), p.empty(p.groups)
+    p.iterate(p.x, 1, 1, output=result, shift=shift, normaliser=normaliser)
+    return result, shift, normaliser
+
+
 def host_pass(call: Call, check_scale: bool) -> Callable[[Tensor, Tensor], None]:
     """The one pass of `call`, from any CPU image of its dtype and axes into another."""
     window = _Problem(call).window
@@ -219,11 +235,28 @@ def _passes_backward(p: _Problem, source: Tensor, count: int) -> Iterator[list[T
             yield passes.pop()
 
 
-def bilateral_backward(grad: Tensor, call: Call, wanted: Sequence[bool]) -> Sequence[Tensor | None]:
+def _kept_pass(p: _Problem, shift: Tensor, normaliser: Tensor) -> Iterator[list[Tensor]]:
+    for tensor, channels in [(shift, p.x.shape[1]), (normaliser, p.groups)]:
+        shape = (len(p.x), channels, *p.x.shape[2:])
+        if (tensor.shape, tensor.dtype, tensor.device) != (shape, p.dtype, p.x.device):
+            raise ValueError("shift and normaliser must be those of the forward pass.")
+    yield [p.x, shift.clone(), normaliser]  # the graph may be used again
+
+
+def bilateral_backward(
+    grad: Tensor,
+    call: Call,
+    wanted: Sequence[bool],
+    shift: Tensor | None = None,
+    normaliser: Tensor | None = None,
+) -> Sequence[Tensor | None]:
     """Checks `call`, and returns the gradients of its x, guide and sigmas."""
     p, last = _Problem(call), max(call.scales)
     p.plan()
-    passes = _passes_backward(p, p.x, last)
+    if shift is None or normaliser is None or last != 1:
+        passes = _passes_backward(p, p.x, last)
+    else:
+        passes = _kept_pass(p, shift, normaliser)
 
     def add_kept(total: Tensor, scale: int) -> None:
         for slot, kept in enumerate(call.scales):

@@ -11,6 +11,7 @@ from torch.overrides import has_torch_function_unary
 from .._utils.checks import same_device
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Keeping = Callable[..., Sequence[Tensor]] | None
 
 LIBRARY = torch.library.Library("regdeep_native", "DEF")
 # The Python behind each operator, which a dispatch mode cannot otherwise step into.
@@ -75,17 +76,25 @@ class Operator:
         return rule
 
     def register_autograd(
-        self, backward: Callable[..., Any], setup_context: Callable[..., None]
+        self,
+        backward: Callable[..., Any],
+        setup_context: Callable[..., None],
+        keeping: Keeping = None,
     ) -> None:
-        """As `torch.library.register_autograd`, and for `torch.func` too. It follows the kernel."""
+        """As `torch.library.register_autograd`, and for `torch.func` too. It follows the kernel.
+
+        `keeping` stands in for the kernel in a plain eager call. It returns the result and then any
+        tensors that spare the backward pass work, which `setup_context` gets after the result.
+        """
         kernel, overload, name = self._kernel, self.overload, self._public_name
         torch.library.register_autograd(
             overload, backward, setup_context=setup_context, lib=LIBRARY
         )
 
         def forward(ctx: Any, *args: Any) -> Any:
-            setup_context(ctx, args, output := kernel(*args))
-            return output
+            results = keeping(*args) if keeping else (kernel(*args),)
+            setup_context(ctx, args, *results)
+            return results[0]
 
         def jvp(ctx: Any, *tangents: Tensor) -> NoReturn:
             raise RuntimeError(
@@ -122,7 +131,11 @@ class Operator:
         self.register_autograd(refuse, lambda ctx, inputs, output: None)
 
     def register_backward(
-        self, schema: str, kernel: Callable[..., Sequence[Tensor | None]], sample_dim: int = 0
+        self,
+        schema: str,
+        kernel: Callable[..., Sequence[Tensor | None]],
+        sample_dim: int = 0,
+        keeping: Keeping = None,
     ) -> None:
         """Adds autograd and vmap, by a second operator that needs only this one's inputs.
 
@@ -134,6 +147,8 @@ class Operator:
                 a gradient for each tensor. An empty `wanted` asks for all of them.
             kernel: Returns at least the wanted gradients, in any shape, dtype and layout.
             sample_dim: Where this operator's result has the samples.
+            keeping: As in `register_autograd`. The schema and `kernel` then end in optional
+                arguments for what it keeps.
         """
         count, total = len(self._tensors), len(self._types)
         backward = Operator(schema, tags=self._tags, public_name=self._public_name)
@@ -158,23 +173,24 @@ class Operator:
             if grad.numel() == 0:
                 return tuple(empty.zero_() for empty in empty_gradients(grad, *args))
             with torch.autocast(grad.device.type, enabled=False):
-                found: Any = kernel(grad, *args[:total], wanted)
+                found: Any = kernel(grad, *args[:total], wanted, *args[total + 1 :])
             return tuple(
                 _like(gradient, tensor) if asked else grad.new_empty(0)
                 for gradient, tensor, asked in zip(found, args, wanted, strict=False)
             )
 
-        def keep_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-            ctx.save_for_backward(*inputs[:count])
+        def keep_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor, *spared: Tensor) -> None:
+            ctx.save_for_backward(*inputs[:count], *spared)
             ctx.settings = inputs[count:]
 
         def differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
             wanted = list(ctx.needs_input_grad[:count])
-            found = backward.dispatch(grad, *ctx.saved_tensors, *ctx.settings, wanted)
+            saved = ctx.saved_tensors
+            found = backward.dispatch(grad, *saved[:count], *ctx.settings, wanted, *saved[count:])
             kept = (g if asked else None for g, asked in zip(found, wanted, strict=True))
             return *kept, *[None] * len(ctx.settings)
 
-        self.register_autograd(differentiate, keep_inputs)
+        self.register_autograd(differentiate, keep_inputs, keeping)
         backward.refuse_second_derivative()
 
         @self.register_vmap
@@ -189,7 +205,7 @@ class Operator:
             size = info.batch_size
             grad = fold_batch(args[0], dims[0], size, sample_dim)
             folded = [fold_batch(args[i], dims[i], size) for i in range(1, count + 1)]
-            found = backward.overload(grad, *folded, *args[count + 1 :])
+            found = backward.overload(grad, *folded, *args[count + 1 : total + 2])
             return tuple(g.unflatten(0, (size, len(g) // size)) for g in found), (0,) * count
 
 

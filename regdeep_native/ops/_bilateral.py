@@ -69,8 +69,9 @@ def _(*args: Any) -> Tensor:
 _one_scale.register_backward(
     "bilateral_once_backward(Tensor grad, Tensor x, Tensor? guide, Tensor? sigmas, int[] scales, "
     "int[] radius, float[] fixed, str window, str distance, str border, bool check_scale, "
-    "bool[] wanted=[]) -> (Tensor, Tensor, Tensor)",
-    lambda grad, *args: _kernels.bilateral_backward(grad[None], Call._make(args[:-2]), args[-1]),
+    "bool[] wanted=[], Tensor? shift=None, Tensor? normaliser=None) -> (Tensor, Tensor, Tensor)",
+    lambda grad, *args: _kernels.bilateral_backward(grad[None], Call._make(args[:9]), *args[10:]),
+    keeping=lambda *args: _kernels.bilateral_keeping(Call._make(args[:-1]), args[-1]),
 )
 
 
@@ -109,7 +110,9 @@ def _run(
 @functools.lru_cache(256, typed=True)
 def _host_pass(dtype: torch.dtype, dims: int, *settings: Any) -> Callable[[Tensor, Tensor], None]:
     probe = torch.zeros([1] * dims, dtype=dtype, device="cpu")
-    call, _, parsed = parse(probe, ONCE, *settings[:3], None, *settings[3:], None, 1)
+    radius, sigma_range, sigma_space, window, distance, border = settings
+    options = None, window, distance, border, None, 1
+    call, _, parsed = parse(probe, ONCE, radius, sigma_range, sigma_space, *options)
     return _kernels.host_pass(call, bool(parsed.checks))
 
 

@@ -117,6 +117,23 @@ def test_small_planes_under_fixed_sigmas(device, planes, size, radius, scales, u
     close(*found, 1e-4)
 
 
+@pytest.mark.parametrize("distance", ["channel", "l2"])
+def test_a_pass_that_keeps_its_sums_has_the_gradient_of_one_that_does_not(distance, monkeypatch):
+    x, upstream = picture(2, 3, 9, 11).requires_grad_(), torch.randn(2, 2, 3, 9, 11)
+    kept = ops.bilateral_filter(x, 2, distance=distance)
+    monkeypatch.setattr(_bilateral, "KEPT_BYTES", 0)
+    plain = ops.bilateral_filter(x, 2, distance=distance)
+    assert [len(y.grad_fn.saved_tensors) for y in (kept, plain)] == [5, 3]
+
+    def gradient(y, grad, **options):
+        return torch.autograd.grad(y, x, grad, retain_graph=True, **options)[0]
+
+    expected = torch.stack([gradient(plain, grad) for grad in upstream])
+    same(torch.stack([gradient(kept, grad) for grad in upstream]), expected)
+    same(gradient(kept, upstream, is_grads_batched=True), expected)
+    same(torch.vmap(lambda grad: gradient(kept, grad))(upstream), expected)
+
+
 def test_a_tiny_sigma_gives_the_identity(device):
     x = picture(1, 1, 8, 9).to(device).requires_grad_()
     ops.bilateral_filter(x, 2, 1e-300).sum().backward()
