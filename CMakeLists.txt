@@ -99,8 +99,12 @@ endfunction()
 # The longest to compile come first.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(WIDER avx2 avx512)
+  # Clang would use gathers, which Intel's microcode has made slower than single loads.
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "Clang" AND CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 18)
+    set(NO_GATHERS -mno-gather -mno-scatter)
+  endif()
   add_instruction_set(avx512 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma -mf16c
-                      -mprefer-vector-width=512)
+                      -mprefer-vector-width=512 ${NO_GATHERS})
   add_instruction_set(avx2 -mavx2 -mfma -mf16c)
   # Only CPUs without AVX2 run it, and -O3 would add half to its build time.
   add_instruction_set(baseline "$<$<AND:$<CONFIG:Release>,$<CXX_COMPILER_ID:GNU>>:-O2$<SEMICOLON>-ftree-vectorize$<SEMICOLON>-fpeel-loops>")

@@ -169,8 +169,9 @@ struct FoldedPairs {
       const V rate = difference[i] * (p[kScaled] - q[kScaled]) - (p[kDrift] + q[kDrift]);
       // The weight comes first: it is 0 where difference * inv_sigma would overflow.
       const V force = rate * (weight[i] * difference[i] * inv_sigma);
-      mine[i] = mine[i] + weight[i] * q[kScaled] + force * gradient_scale;
-      q[kGradient] = q[kGradient] + weight[i] * p[kScaled] - force * gradient_scale;
+      mine[i] = multiply_add<float>(force, gradient_scale, mine[i] + weight[i] * q[kScaled]);
+      q[kGradient] =
+          multiply_add<float>(-force, gradient_scale, q[kGradient] + weight[i] * p[kScaled]);
     }
   }
 

@@ -57,8 +57,10 @@ struct FixedPairs {
     REGDEEP_UNROLL for (int i = 0; i < kBlock; ++i) {
       V* theirs = partners + i * kFields;
       REGDEEP_UNROLL for (int c = 0; c < kChannels; ++c) {
-        mine[i][kChannels + c] += weight[i] * difference[i][c];
-        theirs[kChannels + c] -= weight[i] * difference[i][c];
+        // Clang would share the product, and so take three instructions.
+        V &own_sum = mine[i][kChannels + c], &their_sum = theirs[kChannels + c];
+        own_sum = multiply_add<T>(weight[i], difference[i][c], own_sum);
+        their_sum = multiply_add<T>(-weight[i], difference[i][c], their_sum);
       }
       mine[i][kFields - 1] += weight[i];
       theirs[kFields - 1] += weight[i];
