@@ -127,7 +127,8 @@ def opencv_point(m: Machine, rng: random.Random) -> Point:
         rng.choice(["l1", "l1", "channel"]),
         rng.choice([*BORDERS]),
     )
-    x = _held(m.images(*size), channels, dtype, last).cpu()
+    # A black crop would pass for a result of no work.
+    x = _held(m.images(*size).clamp_min(0.05), channels, dtype, last).cpu()
     arrays = x.permute(0, 2, 3, 1).numpy()
     options: dict[str, Any] = {"window": "disc", "distance": distance, "border": border}
     is_array = size[0] == 1 and last and m.device.type == "cpu"

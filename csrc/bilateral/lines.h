@@ -9,7 +9,7 @@
 namespace regdeep::REGDEEP_ISA {
 
 #ifdef __AVX2__
-// One vector between bytes and floats, which the compiler would convert one by one.
+// One vector between integers and floats, which the compiler would convert one by one.
 REGDEEP_INLINE void convert_vector(float* to, const Byte* from) {
   const auto* const bytes = reinterpret_cast<const __m128i*>(from);
 #ifdef __AVX512F__
@@ -35,6 +35,20 @@ REGDEEP_INLINE void convert_vector(Byte* to, const float* from) {
   _mm_storel_epi64(bytes, _mm_packus_epi16(shorts, shorts));
 #endif
 }
+
+REGDEEP_INLINE void convert_vector(Level<std::uint16_t>* to, const float* from) {
+  const Vec<float> levels = lesser(load(from) * 65535.f + 0.5f, splat(65535.f));
+#ifdef __AVX512F__
+  const __m512i words = _mm512_maskz_cvttps_epi32(0xffff, levels);
+  const __m256i shorts =
+      _mm512_maskz_cvtepi32_epi16(0xffff, _mm512_maskz_max_epi32(0xffff, words, __m512i{}));
+#else
+  const __m256i words = _mm256_cvttps_epi32(levels);
+  const __m128i shorts =
+      _mm_packus_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
+#endif
+  memcpy(static_cast<void*>(to), &shorts, sizeof shorts);
+}
 #endif
 
 // Converts n values by way of the computing type T.
@@ -49,7 +63,8 @@ REGDEEP_INLINE void convert(To* __restrict to, int64_t to_step, const From* __re
     return;
   }
 #ifdef __AVX2__
-  if constexpr (std::is_same_v<To, Byte> != std::is_same_v<From, Byte>) {
+  if constexpr (std::is_same_v<To, Byte> != std::is_same_v<From, Byte> ||
+                std::is_same_v<To, Level<std::uint16_t>>) {
     for (int64_t next = 0; next < n; next += kLanes<float>) {
       const int64_t start = lesser<int64_t>(next, n - kLanes<float>);
       convert_vector(to + start, from + start);

@@ -240,7 +240,7 @@ def _kept_pass(p: _Problem, shift: Tensor, normaliser: Tensor) -> Iterator[list[
         shape = (len(p.x), channels, *p.x.shape[2:])
         if (tensor.shape, tensor.dtype, tensor.device) != (shape, p.dtype, p.x.device):
             raise ValueError("shift and normaliser must be those of the forward pass.")
-    yield [p.x, shift.clone(), normaliser]  # the graph may be used again
+    yield [p.x, shift, normaliser]
 
 
 def bilateral_backward(
@@ -253,17 +253,17 @@ def bilateral_backward(
     """Checks `call`, and returns the gradients of its x, guide and sigmas."""
     p, last = _Problem(call), max(call.scales)
     p.plan()
-    if shift is None or normaliser is None or last != 1:
-        passes = _passes_backward(p, p.x, last)
+    if shift is not None and normaliser is not None and list(call.scales) == [1]:
+        passes, is_kept = _kept_pass(p, shift, normaliser), True
     else:
-        passes = _kept_pass(p, shift, normaliser)
+        passes, is_kept = _passes_backward(p, p.x, last), False
 
     def add_kept(total: Tensor, scale: int) -> None:
         for slot, kept in enumerate(call.scales):
             if kept == scale:
                 total += grad[slot]
 
-    grad_x, padded_x = p.empty().zero_(), p.empty(border=True)
+    grad_x, padded_x = p.empty() if is_kept else p.empty().zero_(), p.empty(border=True)
     grad_guide = step_guide = padded_guide = None
     if p.guide is not None:
         guides = p.guide.shape[1]
@@ -271,10 +271,14 @@ def bilateral_backward(
         padded_guide = p.empty(guides, border=True)
     sums = grad.new_empty((last, len(p.x), p.groups * p.partials, 4), dtype=torch.float64)
     for scale in range(last, 0, -1):
-        add_kept(grad_x, scale)
         image, shift, normaliser = next(passes)
-        scaled = grad_x / normaliser
-        drift = shift.mul_(scaled)
+        if is_kept:  # the graph may be used again, so its tensors stay as they are
+            scaled = torch.div(grad[0], normaliser, out=p.empty())
+            drift = shift * scaled
+        else:
+            add_kept(grad_x, scale)
+            scaled = grad_x / normaliser
+            drift = shift.mul_(scaled)
         if p.groups < drift.shape[1]:
             drift = drift.sum(1, keepdim=True)
         _C.bilateral_backward(
