@@ -41,6 +41,7 @@ def _size(rng: random.Random, m: Machine, least: int, pixels: float) -> tuple[in
 
 def _held(image: Tensor, channels: int, dtype: torch.dtype, last: bool) -> Tensor:
     """A photograph with that many channels, in that dtype, and with its channels last or not."""
+    image = image.clamp_min(0.05)  # a black crop would pass for a result of no work
     x = image[:, :channels] if channels <= 3 else features(image, channels)
     x = (x * LEVELS[dtype]).round() if dtype in LEVELS else x
     order = (0, *range(2, x.dim()), 1) if last else tuple(range(x.dim()))
@@ -127,8 +128,7 @@ def opencv_point(m: Machine, rng: random.Random) -> Point:
         rng.choice(["l1", "l1", "channel"]),
         rng.choice([*BORDERS]),
     )
-    # A black crop would pass for a result of no work.
-    x = _held(m.images(*size).clamp_min(0.05), channels, dtype, last).cpu()
+    x = _held(m.images(*size), channels, dtype, last).cpu()
     arrays = x.permute(0, 2, 3, 1).numpy()
     options: dict[str, Any] = {"window": "disc", "distance": distance, "border": border}
     is_array = size[0] == 1 and last and m.device.type == "cpu"
