@@ -82,6 +82,9 @@ target_link_libraries(_C PRIVATE bindings ${CMAKE_DL_LIBS})
 if(APPLE)
   # dyld would merge any weak symbol, such as an instance of a template, with other libraries' copies.
   target_link_options(_C PRIVATE LINKER:-exported_symbol,_PyInit__C)
+elseif(MINGW AND NOT ZIG)
+  # Python does not search PATH for the compiler's own libraries. Zig always links them so.
+  target_link_options(_C PRIVATE -static)
 endif()
 target_compile_definitions(bindings PRIVATE "REGDEEP_CUDA_NOTE=\"${CUDA_NOTE}\"")
 install(TARGETS _C DESTINATION regdeep_native)
