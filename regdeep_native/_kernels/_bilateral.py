@@ -160,11 +160,12 @@ def bilateral_forward(call: Call, check_scale: bool, stacked: bool) -> Tensor:
 def bilateral_keeping(call: Call, check_scale: bool) -> Sequence[Tensor]:
     """One pass, with the shift and the normaliser that its backward would compute again.
 
-    A GPU's memory is dearer than its time, so there, and for a large batch, they are left out.
+    They are left out where memory is dearer than time: on a GPU, for a large batch, and under a
+    guide, as each iteration with a range sigma for each channel is.
     """
     x = call.x
     fits = 0 < 2 * x.numel() * math_dtype(x.dtype).itemsize <= KEPT_BYTES // 4
-    if not (x.is_cpu and fits and list(call.scales) == [1]):
+    if not (x.is_cpu and fits and call.guide is None and list(call.scales) == [1]):
         return (bilateral_forward(call, check_scale, False),)
     p = _Problem(call, check_scale)
     p.plan()

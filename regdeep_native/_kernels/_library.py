@@ -92,7 +92,9 @@ class Operator:
         )
 
         def forward(ctx: Any, *args: Any) -> Any:
-            results = keeping(*args) if keeping else (kernel(*args),)
+            # Checkpointing matches saved tensors by their order, and one of its two runs may go
+            # through the dispatcher, which keeps none.
+            results = keeping(*args) if keeping and not _has_saved_hooks() else (kernel(*args),)
             setup_context(ctx, args, *results)
             return results[0]
 
@@ -207,6 +209,15 @@ class Operator:
             folded = [fold_batch(args[i], dims[i], size) for i in range(1, count + 1)]
             found = backward.overload(grad, *folded, *args[count + 1 : total + 2])
             return tuple(g.unflatten(0, (size, len(g) // size)) for g in found), (0,) * count
+
+
+def _has_saved_hooks() -> bool:
+    """Whether saved tensors go through hooks. torch tells only by refusing to turn them off."""
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks("in use"):
+            return False
+    except RuntimeError:
+        return True
 
 
 def _like(gradient: Tensor, tensor: Tensor) -> Tensor:

@@ -128,7 +128,7 @@ def _filter_on_host(x: Any, channel_axis: Any, *settings: Any) -> Tensor | None:
         if not (is_plain and x.is_contiguous() and _kernels.can_bypass(x)):
             return None
     given = usual_image(x, channel_axis)
-    if given is None or (image := given.x).numel() == 0:
+    if given is None or (image := given.x).numel() == 0 or image.is_quantized:
         return None
     run = _host_pass(image.dtype, image.dim(), *settings)
     result = image.new_empty(x.shape)

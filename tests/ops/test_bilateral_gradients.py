@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils.checkpoint import checkpoint
 
 from regdeep_native import ops, reference
 from regdeep_native._kernels import _bilateral
@@ -132,6 +133,18 @@ def test_a_pass_that_keeps_its_sums_has_the_gradient_of_one_that_does_not(distan
     same(torch.stack([gradient(kept, grad) for grad in upstream]), expected)
     same(gradient(kept, upstream, is_grads_batched=True), expected)
     same(torch.vmap(lambda grad: gradient(kept, grad))(upstream), expected)
+
+
+def test_checkpointing_where_only_the_first_run_goes_through_the_dispatcher():
+    class Subclass(torch.Tensor):
+        pass
+
+    def block(x):
+        return ops.bilateral_filter(layer(x), 3).sin()
+
+    layer, x = torch.nn.Conv2d(3, 3, 1), picture(2, 3, 9, 9)
+    found = checkpoint(block, x.as_subclass(Subclass), use_reentrant=False)
+    close(*(torch.autograd.grad(y.sum(), layer.weight)[0] for y in (found, block(x))), 1e-4)
 
 
 def test_a_tiny_sigma_gives_the_identity(device):
