@@ -10,6 +10,8 @@ concurrency:
   cancel-in-progress: true
 
 env:
+  # The tests' workers share the cores, so an idle thread must not spin.
+  OMP_WAIT_POLICY: passive
   # On Linux, PyPI's torch brings several GB of CUDA libraries.
   PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
 

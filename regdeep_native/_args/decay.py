@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._utils.checks import math_dtype
+from .._utils.devices import refuse_mps
 
 PLAN = "pwd_plan"
 # Where earlier releases put a group's normalisation layers.
@@ -148,6 +149,7 @@ def noise_source(param: Any, place: int) -> tuple[float, int]:
     if not values.isfinite().all():
         values = values[values.isfinite()]
     # Summed in float64 and rounded to 24 bits, so that the order of the sums does not show.
+    refuse_mps(values.device)
     parts = values.split(2**22)
     mean = sum(part.sum(dtype=torch.float64) for part in parts) / max(1, len(values))
     squares = sum((part.double() - mean).square().sum() for part in parts)

@@ -39,7 +39,8 @@ def save(model: nn.Module, path: File) -> None:
 
     Raises:
         TypeError: If the model has a class of your own, whose code a file cannot hold.
-        OSError: If the file is write-protected, or the disk is full.
+        OSError: If the file is write-protected, or the disk is full. On Windows, also if
+            it is open.
 
     Examples:
         >>> import tempfile

@@ -102,6 +102,8 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
     It is for data. Constants go through `_kernels.constant`, which a CUDA graph can capture.
     """
     if not (tensor.is_cpu and device.type == "cuda" and tensor.numel()):
+        if tensor.dtype == torch.float64:
+            refuse_mps(device)
         return tensor.to(device)
     if torch.compiler.is_compiling():  # before torch 2.11, Inductor has no pinned buffers
         return tensor.to(device)

@@ -14,6 +14,7 @@ from .._args.images import Mask
 from .._args.sigmas import Sigma, Sigmas
 from .._data.pixels import LEVELS, read_pixels
 from .._utils.checks import check_finite, math_dtype
+from .._utils.devices import refuse_mps
 from ._values import check_samples
 
 # From values (P, C) to about  Σ_q exp(−‖f_p − f_q‖² / 2) values_q,  for the features f (P, d).
@@ -253,6 +254,7 @@ class Lattice:
 
     def _run(self, values: Tensor, powers: points.Powers) -> Tensor:
         """D^−after · W · D^−before · values for values (N, C, P), where D holds W's row sums."""
+        refuse_mps(values.device)
 
         def sample(values: Tensor, features: Tensor, known: Tensor) -> Tensor:
             run = _lattice(_without_masked(features.double().where(known, 0), known))

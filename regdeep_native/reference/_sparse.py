@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from .._args import sparse as args
 from .._utils.checks import check_finite, integer, math_dtype
+from .._utils.devices import refuse_mps
 
 _MOST_STEPS = 20_000
 
@@ -29,6 +30,7 @@ def _checked(
 
 
 def _each(name: str, value: Any, like: Tensor, count: int = 1, what: str = "") -> Tensor:
+    refuse_mps(like.device)
     values = args.as_amounts(name, value, like).to(like.device)
     args.check_amounts(name, values := args.one_for_each(name, values, count, what))
     return values.to(like.dtype)

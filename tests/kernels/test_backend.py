@@ -5,7 +5,6 @@ import importlib
 import shutil
 from pathlib import Path
 
-import psutil
 import pytest
 import torch
 
@@ -30,17 +29,22 @@ def test_a_torch_without_openmp_is_said_to_give_one_thread(capsys, monkeypatch):
     assert "Threads: 1, because this torch has no OpenMP" in capsys.readouterr().out
 
 
-def test_the_kernels_work_on_the_threads_that_torch_has_started(threads):
-    def times():
-        return {each.id: each.user_time for each in psutil.Process().threads()}
+SHARING = """
+import psutil, torch, regdeep_native
+times = lambda: {each.id: each.user_time for each in psutil.Process().threads()}
+torch.set_num_threads(3)
+x = torch.rand(12, 300, 300).exp()
+before = times()
+regdeep_native.ops.bilateral_filter(x, 30, 0.1)
+after = times()
+print(len(after.keys() - before.keys()), sum(after[each] > before.get(each, 0) for each in after))
+"""
 
-    threads(3)
-    x = torch.rand(6, 300, 300).exp()
-    before = times()
-    ops.bilateral_filter(x, 30, 0.1)
-    after = times()
-    assert after.keys() <= before.keys()
-    assert sum(after[each] > before[each] for each in after) >= 3
+
+def test_the_kernels_work_on_the_threads_that_torch_has_started():
+    done = run_python("-c", SHARING, OMP_WAIT_POLICY="passive", KMP_BLOCKTIME="0")
+    new, busy = map(int, done.stdout.split())
+    assert new == 0 and busy >= 3
 
 
 @linux

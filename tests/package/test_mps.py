@@ -9,7 +9,14 @@ from regdeep_native import dictionary, rbm
 from ..emulator.device import emulated_mps
 from .cuda_cases import STEPS, WHOLE, Data
 
-CASES = {name: case for name, case in (STEPS | WHOLE).items() if not name.startswith("reference")}
+CASES = STEPS | WHOLE
+# Those that need neither a kernel nor float64, or that work on the CPU whatever they are given.
+SERVED = {"multiscale.cnn", "multiscale.fuse_decisions", "multiscale.fit_svm", "crf.rloss_factor"}
+SERVED |= {"stagewise.soften_labels", "stagewise.agreement", "reference.SGD"}
+SERVED |= {"reference.bilateral_filter", "reference.bilateral_scale_space", "reference.draw_units"}
+SERVED |= {"reference.gibbs_sample", "reference.contrastive_divergence"}
+SERVED |= {name for name in CASES if name.startswith(("estimators.", "plot."))}
+SERVED -= {"estimators.DeepDictionaryClassifier", "plot.atoms", "plot.history"}  # fitted on mps
 
 
 def outcome(call):
@@ -29,7 +36,7 @@ def test_every_public_call(name):
         result = CASES[name](Data("mps", dtype=torch.float32))
         return result() if name in STEPS else result
 
-    assert outcome(call) == "refused" or not name.startswith("ops.")
+    assert outcome(call) == ("served" if name in SERVED else "refused")
 
 
 RBM_CALLS = {
@@ -38,6 +45,7 @@ RBM_CALLS = {
     "init_bias": lambda model, v: model.init_bias(v, sample_weight=[1] * len(v)),
     "fit": lambda model, v: model.fit(v, 1, progress=False),
     "fit, from a loader": lambda model, v: model.fit(DataLoader(v.cpu(), 4), 1, progress=False),
+    "fit, on float64": lambda model, v: model.fit(v.cpu().double().numpy(), 1, progress=False),
     "fill_grad": lambda model, v: model.fill_grad(v),
     "sample": lambda model, v: model.sample(2, 2),
     "inpaint": lambda model, v: model.inpaint(v, v > 0, 2),

@@ -104,6 +104,16 @@ def test_centring_takes_the_centred_models_step():
         close(parameter.grad, expected, 1e-12)
 
 
+@pytest.mark.parametrize("kernel", [2, 5, 6])
+def test_centring_leaves_a_change_of_brightness_to_the_bias_for_filters_of_any_size(kernel):
+    model = rbm.ConvRBM((2, 6, 6), 3, kernel).double()
+    with torch.no_grad():
+        model.weight.zero_(), model.hidden_bias.zero_(), model.visible_bias.fill_(-50)
+    model.fill_grad(torch.ones(4, 2, 6, 6), center=True, generator=seeded())
+    close(model.weight.grad, torch.zeros_like(model.weight), 1e-12)
+    assert (model.visible_bias.grad < 0).all()
+
+
 @each_kind
 @pytest.mark.parametrize("options", [{}, {"temperatures": 3}, {"persistent": True, "center": True}])
 def test_training_raises_the_likelihood(kind, options):
