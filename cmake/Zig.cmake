@@ -10,7 +10,7 @@ if(ZIG_TARGET MATCHES "macos")
   set(CMAKE_SYSTEM_PROCESSOR arm64)
 else()
   set(CMAKE_MODULE_LINKER_FLAGS_INIT -s)
-  # Zig links what we need of the system by itself, and may not find the rest of CMake's list.
+  # Zig links what we need of the system by itself.
   set(CMAKE_CXX_STANDARD_LIBRARIES "" CACHE STRING "")
   if(NOT CMAKE_HOST_WIN32)
     set(CMAKE_SYSTEM_NAME Windows)
