@@ -28,7 +28,7 @@ WHEELS = ROOT / "build" / "wheels"
 STEPS = ("kernels", "timings", "tests", "compiled", "memcheck", "racecheck", "slow")
 # Module: distribution.
 _ALWAYS = {"torch": "torch", "numpy": "numpy", "tqdm": "tqdm", "pybind11": "pybind11"}
-_ALWAYS |= {"scikit_build_core": "scikit-build-core"}
+_ALWAYS |= {"psutil": "psutil", "scikit_build_core": "scikit-build-core"}
 _TESTING = {"pytest": "pytest", "xdist": "pytest-xdist", "hypothesis": "hypothesis"}
 # An editable install would come before the build that is being checked.
 _SITE = """import sys

@@ -7,6 +7,7 @@ CUDA graph would. It has no streams or cuBLAS, and `torch.compile` changes nothi
 
 import contextlib
 import functools
+import os
 import sys
 import time
 from types import SimpleNamespace
@@ -37,7 +38,10 @@ from .modes import (
     wait,
 )
 
-AVAILABLE = sys.platform == "linux" and (emulator.ROOT / "csrc").exists()
+# A rehearsal of the GPU check has no sources beside it, and names a build of them.
+AVAILABLE = sys.platform == "linux" and (
+    (emulator.ROOT / "csrc").exists() or "REGDEEP_EMULATOR" in os.environ
+)
 _Base, _Generator = torch._C.TensorBase, torch.Generator
 _Lazy = torch.nn.parameter.UninitializedTensorMixin
 _KERNELS = [
