@@ -118,6 +118,12 @@ def size(backend):
 
 
 @pytest.fixture
+def released_centring(monkeypatch):
+    """Stored results of further training are from releases that centred on all of the pixels."""
+    monkeypatch.setattr("regdeep_native.rbm._energy.ConvEnergy.coverage", 1.0)
+
+
+@pytest.fixture
 def threads():
     """torch.set_num_threads, undone after the test."""
     before = torch.get_num_threads()

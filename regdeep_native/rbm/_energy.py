@@ -372,6 +372,11 @@ class ConvEnergy(Energy):
             maps = F.conv_transpose2d(maps, filters)
         return maps.flatten(1)
 
+    @property
+    def coverage(self) -> float:
+        """The share of a channel's pixels that one tap of a filter meets."""
+        return self.places / (self.shape[1] * self.shape[2])
+
     def lift(self, visible: Tensor) -> Tensor:
         return super().lift(visible.repeat_interleave(self.kernel[0] * self.kernel[1]))
 

@@ -101,9 +101,8 @@ class Update:
             mu, lam = self.memory["feature_offset"], self.memory["hidden_offset"]
             for offset, mean in zip((mu, lam), means, strict=True):
                 offset += _OFFSET_RATE * (mean - offset) * (total > 0)
-            if energy.places * len(energy.visible_bias) != len(energy.b):
-                # A visible bias covers all pixels, and a filter's tap only one for each place.
-                lam = lam * (energy.places * len(energy.visible_bias) / len(energy.b))
+            if isinstance(energy, ConvEnergy):
+                lam = lam * energy.coverage
             grad_weight = grad_weight.addr(grad_hidden, -mu).addr(-lam, energy.lift(grad_visible))
             grad_visible = grad_visible - energy.lower(lam @ grad_weight)
             grad_hidden = grad_hidden - grad_weight @ mu

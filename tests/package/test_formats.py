@@ -118,7 +118,7 @@ OTHER_SOLVER = {"ddnn2-1": 2e-3, "classifier-1": 2e-3}
 
 
 @pytest.mark.parametrize("name", [name for name in KINDS if name != "adamw-bfloat16-1"])
-def test_a_stored_state_dict(name):
+def test_a_stored_state_dict(name, released_centring):
     state, expected = torch.load(FOLDER / f"{name}.pt", weights_only=True)
     thing, _, use = KINDS[name]()
     thing.load_state_dict(state)

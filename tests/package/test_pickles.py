@@ -83,7 +83,7 @@ WHOLE = {
 
 
 @pytest.mark.parametrize("file", sorted(FOLDER.glob("whole-*.pt")), ids=lambda path: path.stem)
-def test_a_release_s_objects_give_what_they_gave(file):
+def test_a_release_s_objects_give_what_they_gave(file, released_centring):
     objects = torch.load(file, weights_only=False)
     assert len(objects) >= 31
     for name, (thing, expected) in objects.items():

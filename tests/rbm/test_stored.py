@@ -21,7 +21,7 @@ def used_stack():
 
 
 @pytest.mark.parametrize("form", ["whole", "state_dict", "saved"])
-def test_a_stack_of_gaussian_layers(form):
+def test_a_stack_of_gaussian_layers(form, released_centring):
     stored = torch.load(FOLDER / "gaussian-dbn-2.pt", weights_only=False)
     stack, expected = stored["whole"], stored["expected"]
     if form == "state_dict":
