@@ -1,5 +1,7 @@
 """What can be counted without a GPU: launches, waits and instructions."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -90,7 +92,10 @@ def test_small_planes_take_all_scales_in_one_launch():
 
 
 def test_instructions():
-    pytest.importorskip("nvidia.cu13")
+    # A torch for CUDA 13 brings this package without the tool.
+    folder = Path(next(iter(pytest.importorskip("nvidia.cu13").__path__)))
+    if not (folder / "bin" / "cuobjdump").exists():
+        pytest.skip("needs nvidia-cuda-cuobjdump")
     if not instructions.kernels():
         pytest.skip("needs a build for sm_90")
     for name, loop in instructions.LOOPS.items():
